@@ -116,7 +116,7 @@ class Server:
         ours, theirs = socket.socketpair()
         self._jobs[self._question] = Running(ours, scratch)
         # In a file, since the fork server may be busy, and would block a write to a socket.
-        with theirs, os.fdopen(os.memfd_create("request"), "w+") as file:
+        with theirs, tempfile.TemporaryFile("w+") as file:
             json.dump({**request, "id": self._question, "scratch": scratch}, file)
             file.seek(0)
             files = theirs.fileno(), file.fileno()
