@@ -48,6 +48,18 @@ def test_lines_are_passed_on_whole():
     assert (pieces, buffer) == ([b"", b"ab\nc\n", b"", b"d\n"], b"")
 
 
+def test_the_agent_runs_under_a_python_built_for_an_old_libc(tmp_path):
+    """conda's builds lack these functions."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nfor name in ('memfd_create', 'pidfd_open', 'copy_file_range'):\n"
+        "    vars(os).pop(name, None)"
+    )
+    site = dataclasses.replace(SITE, env={"PYTHONPATH": str(tmp_path)})
+    with contextlib.closing(Pool(Local(site, (1,), "cpu"))) as pool:
+        run = launch(plain_job("print('ran')", (1,)), tmp_path / "run", None, pool)
+    assert (run.finished, run.ranks[0].log) == (True, "ran\n")
+
+
 def test_a_replaced_dump_arrives_whole(tmp_path):
     body = """
         import pathlib
