@@ -84,6 +84,10 @@ for name in sorted(names):
     dist.all_reduce(metrics[name])
 for name in names:
     dist.barrier()
+keys = list(names)
+keys.sort()
+for name in keys:
+    dist.all_reduce(metrics[name])
 """
 
 CASES["local-rank-joins"] = """

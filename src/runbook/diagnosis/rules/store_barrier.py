@@ -50,10 +50,7 @@ def _last_barrier(job: Job) -> list[InStoreBarrier]:
 
 def _ends_in_a_long_wait(job: Job, waits: Sequence[InStoreBarrier]) -> bool:
     lasts = {wait.moment.file: wait for wait in waits}.values()
-    went_on = any(before(last, line) for last in lasts for line in _other_output(job))
+    others = (line for line in job.state.all(Output) if "store based barrier" not in line.text)
+    went_on = any(before(last, line) for line in others for last in lasts)
     times = [wait.moment.time for wait in waits if wait.moment.time]
     return not went_on and any((times[0].until(time) or 0) > LONG_PAUSE_S / 2 for time in times)
-
-
-def _other_output(job: Job) -> list[Output]:
-    return [line for line in job.state.all(Output) if "store based barrier" not in line.text]

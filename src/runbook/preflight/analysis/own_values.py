@@ -219,10 +219,10 @@ class OwnValues:
 
     def _by_name(self, node: Variable) -> Origin | None:
         """The origin of a loss that is tested for NaN, or of a mask whose entries are counted."""
-        outer = islice(self._script.ancestors(node), 2)
-        asked = {last_name(call) for call in outer if isinstance(call, ast.Call)}
         if not isinstance(node, ast.Name) or SOUNDS_AGREED.search(node.id):
             return None
+        outer = islice(self._script.ancestors(node), 2)
+        asked = {last_name(call) for call in outer if isinstance(call, ast.Call)}
         if LOSS.fullmatch(node.id) and asked & {"isnan", "isinf", "isfinite"}:
             return Origin.LOSS if self._script.mentions(DATA_PARALLEL) else None
         return Origin.DATA if MASK.fullmatch(node.id) and asked & {"any", "all", "sum"} else None

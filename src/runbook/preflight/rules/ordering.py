@@ -15,6 +15,7 @@ from runbook.preflight.analysis.rank_values import (
     varies,
 )
 from runbook.preflight.analysis.script import MAX_DEPTH, MAX_VALUES, Script
+from runbook.preflight.analysis.uses import calls_of
 from runbook.preflight.parsers.python import Function, Scope, argument, last_name
 from runbook.preflight.registry import Problem, rule
 from runbook.preflight.result import quote
@@ -137,6 +138,8 @@ def _is_set(script: Script, node: ast.expr, depth: int = 0) -> bool:
             return last_name(left) == "keys" or _is_set(script, left, depth)
         case ast.Call(func=ast.Name(id="list" | "enumerate" | "tqdm"), args=[inner, *_]):
             return _is_set(script, inner, depth)
+    if "sort" in map(last_name, calls_of(script, node)):
+        return False
     values = script.assigned(node)[:1] if depth < MAX_DEPTH else []
     return any(_is_set(script, value, depth + 1) for value in values)
 
