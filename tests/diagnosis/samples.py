@@ -60,6 +60,13 @@ def stack(rank, inside, error=None, line=41):
     return "".join(f"[rank{rank}]: {each}\n" for each in lines)
 
 
+def watchdog_stack(rank, *frames):
+    """What follows a timeout if the Flight Recorder is on. The innermost frame comes first."""
+    lines = [f"#{at} {name} from {place}\n" for at, (name, place) in enumerate(frames)]
+    heading = "ProcessGroupNCCL.cpp:730] Stack trace of the failed collective: \n"
+    return f"[rank{rank}]:[E312 04:10:07.2 {heading}{''.join(lines)}\n"
+
+
 def rows(*counts):
     return "".join(
         f"Generating train split: {n} examples [00:09, 512 examples/s]\n" for n in counts

@@ -21,6 +21,7 @@ from diagnosis.samples import (
     timeouts,
     torchrun,
     traceback,
+    watchdog_stack,
 )
 
 LAUNCH = "W0312 Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
@@ -506,6 +507,49 @@ def test_the_script_beside_a_log_tells_which_side_strayed(tmp_path, script):
     best = diagnose(tmp_path / "job.log").findings[0]
     assert (best.id, best.culprit_ranks) == ("collective-mismatch", (0,))
     assert ("under `if rank == 0`" in best.reason) == (script == SCRIPT)
+
+
+@pytest.mark.parametrize("script", [SCRIPT, "\n" + SCRIPT], ids=["as it ran", "edited since"])
+def test_the_script_is_read_for_the_watchdogs_stacks_which_quote_no_code(tmp_path, script):
+    c10d = f"/venv/site-packages/torch/{BARRIER_CALL[0]}:623"
+    log = "".join(
+        timeouts(rank) + watchdog_stack(rank, (call, c10d), ("<module>", f"/app/train.py:{line}"))
+        for rank, call, line in [(0, "all_reduce", 3), (1, "barrier", 4)]
+    )
+    (tmp_path / "job.log").write_text(log)
+    (tmp_path / "train.py").write_text(script)
+    best = diagnose(tmp_path / "job.log").findings[0]
+    assert (best.id, best.culprit_ranks) == ("collective-mismatch", (0,))
+    assert ("under `if rank == 0`" in best.reason) == (script == SCRIPT)
+
+
+def waits_under(rank, *frames):
+    return timeouts(rank) + watchdog_stack(rank, *frames)
+
+
+def test_the_line_at_which_two_stacks_part_is_quoted():
+    reduce = "all_reduce", f"/venv/site-packages/torch/{BARRIER_CALL[0]}:623"
+    log = waits_under(0, reduce, ("mean", "a.py:3"), ("log", "a.py:8"), ("<module>", "a.py:22"))
+    for rank in (1, 2):
+        log += waits_under(rank, reduce, ("step", "a.py:14"), ("<module>", "a.py:20"))
+    evidence = diagnose(Pasted(log)).findings[0].evidence
+    assert [line.text.split()[-1] for line in evidence[:3]] == ["a.py:22", "a.py:3", "a.py:14"]
+
+
+def test_the_frame_that_shows_a_save_is_quoted():
+    barrier = "barrier", f"/venv/site-packages/torch/{BARRIER_CALL[0]}:623"
+    save = "save_state", "/venv/site-packages/accelerate/accelerator.py:3593"
+    log = waits_under(0, barrier, save, ("<module>", "a.py:22"))
+    log += waits_under(1, barrier, ("<module>", "a.py:20"))
+    best = diagnose(Pasted(log)).findings[0]
+    assert (best.id, best.evidence[1].text.split()[1]) == ("rank0-only-save", "save_state")
+
+
+@pytest.mark.parametrize("after", [3, 40, 90_000])
+def test_the_first_nan_is_quoted_however_many_follow(after):
+    log = losses(30) + "".join(f"step {30 + n} loss nan\n" for n in range(after))
+    first, last = diagnose(Pasted(log)).findings[0].evidence
+    assert (first.line, last.line) == (31, 30 + after)
 
 
 def test_the_users_line_is_quoted_with_its_code():

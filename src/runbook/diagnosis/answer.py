@@ -117,9 +117,8 @@ class Verdict:
 
     def _with_code(self, evidence: Sequence[Evidence]) -> tuple[Evidence, ...]:
         """Each frame is followed by its code, as in the traceback."""
-        code = {raised.frame: raised.code for raised in self.job.state.all(Raised)}
-        lines = (line for frame in evidence for line in (frame, code.get(frame)) if line)
-        return tuple(dict.fromkeys(lines))
+        quotes = {q[0]: q for raised in self.job.state.all(Raised) for q in raised.quotes.values()}
+        return tuple(dict.fromkeys(line for each in evidence for line in quotes.get(each, [each])))
 
     def summary(self, place: Place) -> str:
         cause = self.findings[0].id if self.findings and self.findings[0].sure else "cause unknown"

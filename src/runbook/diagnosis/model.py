@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from runbook.diagnosis.result import Evidence, RankState
-from runbook.runs.stacks import Stack
+from runbook.diagnosis.stacks import own_frame
+from runbook.runs.stacks import Frame, Stack
 
 if TYPE_CHECKING:
     from runbook.diagnosis.signatures import Signature
@@ -68,12 +69,21 @@ class Located(Event):
 
     stack: Stack = ()
     source: str = ""  # the user's own innermost line of code
-    frame: Evidence | None = None  # where the input shows that line
+    # Where the input shows each frame and, for the user's own, the code below it.
+    quotes: dict[Frame, list[Evidence]] = field(default_factory=dict)
     # The test of the rank that the stack stands under. Empty for none, and None with no source.
     rank_test: str | None = None
     other_branch: bool = False  # it stands in the branch that such a test leaves to the rest
     loop_exit: str = ""  # by which a rank can pass over its line, as in "`break` at train.py:9"
     loops: tuple[tuple[str, int], ...] = ()  # the file and line of each around it, outermost first
+
+    @property
+    def frame(self) -> Evidence | None:
+        """Where the input shows the user's own innermost frame."""
+        return self.quote(own_frame(self.stack))
+
+    def quote(self, frame: Frame | None) -> Evidence | None:
+        return self.quotes[frame][0] if frame in self.quotes else None
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -81,7 +91,6 @@ class Raised(Located):
     """An exception. Its text is the line that names it."""
 
     type: str
-    code: Evidence | None = None  # the line below `frame`
     uncaught: bool = False  # it reached the top of its process
     background: bool = False  # in a thread, a destructor or an exit handler
     in_launcher: bool = False
@@ -230,6 +239,11 @@ class Progress(Event):
     @property
     def diverged(self) -> bool:
         return self.loss is not None and not math.isfinite(self.loss)
+
+
+@dataclass(eq=False, slots=True)
+class NotFinite(Event):
+    """A log's first loss that was NaN or infinite. Of `Progress`, only the last few are kept."""
 
 
 @dataclass(eq=False, slots=True)

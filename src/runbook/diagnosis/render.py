@@ -11,7 +11,7 @@ from runbook.diagnosis.result import Diagnosis, Evidence, Finding, name_ranks
 from runbook.kit import installed_material, lab_ids
 from runbook.text import mask, printable
 
-RUNNERS_UP, SHOWN = 2, 5
+RUNNERS_UP, SHOWN = 2, 7
 _CLUTTER = re.compile(
     r"\[[EWI]\d{0,4}(?: [\d:.]+)? \w+\.cpp:\d+\]|\b[EWI]\d{4} [\d:.]+ \d+ \S+:\d+\]"
     r"|\[[\w./-]+\.cc:\d+\]|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[█▏▎▍▌▋▊▉]{2,}"

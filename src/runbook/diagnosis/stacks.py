@@ -78,6 +78,12 @@ def library_call(stack: Stack) -> str:
     return " > ".join(dict.fromkeys(named))
 
 
+def called(stack: Stack) -> str:
+    """The library's function that the user's innermost line called, such as "full_tensor"."""
+    below = (f.function for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function))
+    return next(below, stack[-1].function)
+
+
 def _beneath_own_code(stack: Stack) -> Stack:
     return stack[max((at + 1 for at, frame in enumerate(stack) if is_own(frame)), default=0) :]
 
@@ -91,6 +97,12 @@ def place(stack: Stack) -> tuple[tuple[str, int], ...]:
     """What is equal for ranks at the same point of the program, wherever its files lie."""
     lines = ((PurePath(frame.file).name, frame.line) for frame in own_frames(stack) or stack)
     return (*lines, (c10d_call(stack), 0), (phase(stack), 0))
+
+
+def parting(stack: Stack, other: Stack) -> Frame | None:
+    """The outermost frame of the user's own code that the other stack does not share."""
+    pairs = zip(own_frames(stack), own_frames(other), strict=False)
+    return next((mine for mine, theirs in pairs if mine[1:] != theirs[1:]), None)
 
 
 def phase(stack: Stack) -> str:
@@ -140,7 +152,12 @@ def in_pipeline_transfer(stack: Stack) -> bool:
 
 
 def in_save(stack: Stack) -> bool:
-    return any(_SAVE.fullmatch(frame.function) for frame in stack)
+    return save_frame(stack) is not None
+
+
+def save_frame(stack: Stack) -> Frame | None:
+    """The outermost frame of a save, a library's rather than the user's."""
+    return min((f for f in stack if _SAVE.fullmatch(f.function)), key=is_own, default=None)
 
 
 def in_evaluation(stack: Stack) -> bool:

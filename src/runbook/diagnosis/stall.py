@@ -98,9 +98,7 @@ def find_stall(job: JobState, timeline: Timeline) -> Stall | None:
     busy = {s.rank: s for s in snapshots if s.rank is not None and s.rank not in waiting}
     for snapshot in snapshots:  # a watchdog's timeout has no stack of its own
         if snapshot.rank in waiting and not waiting[snapshot.rank].stack:
-            waiting[snapshot.rank] = dataclasses.replace(
-                waiting[snapshot.rank], stack=snapshot.stack, frame=snapshot.frame
-            )
+            waiting[snapshot.rank] = _placed(waiting[snapshot.rank], snapshot)
     began = earliest(held or waits)
     failed = (m for m in job.matches("cause", "echo") if m.raised and not m.raised.in_launcher)
     heard = {*waiting, *busy, *finished} | ranks_of(job.all(Issued)) | ranks_of(failed)
@@ -146,13 +144,17 @@ def _merged(waits: list[Wait]) -> Wait:
     """One rank's first wait, with what its other lines add about it."""
     telling = next((wait for wait in waits if wait.op), waits[0])
     same = [wait for wait in waits if wait.seq in (None, telling.seq)]
-    located: Located = next((wait for wait in waits if wait.stack), telling)
+    group = next((wait.group for wait in same if wait.vague and wait.group), telling.group)
+    located = next((wait for wait in waits if wait.stack), telling)
+    return _placed(dataclasses.replace(telling, group=group), located)
+
+
+def _placed(wait: Wait, located: Located) -> Wait:
     return dataclasses.replace(
-        telling,
-        group=next((wait.group for wait in same if wait.vague and wait.group), telling.group),
+        wait,
         stack=located.stack,
         source=located.source,
-        frame=located.frame,
+        quotes=located.quotes,
         rank_test=located.rank_test,
         other_branch=located.other_branch,
         loop_exit=located.loop_exit,

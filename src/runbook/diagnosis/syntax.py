@@ -18,3 +18,10 @@ def parse(code: str) -> ast.Module | None:
 
 def holds(node: object, line: int) -> bool:
     return bool(getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0))
+
+
+def function_at(code: str, line: int) -> str | None:
+    """The name of the innermost function that holds this line."""
+    nodes = ast.walk(tree) if (tree := parse(code)) else ()
+    around = [n.name for n in nodes if isinstance(n, ast.FunctionDef) and holds(n, line)]
+    return around[-1] if around else None

@@ -1,11 +1,12 @@
-"""Read the scripts that a log's tracebacks name, if they are here and still fit those lines."""
+"""Read the scripts that a log's stacks name, if they are here and still fit those lines."""
 
 import contextlib
 from collections import defaultdict
 from pathlib import Path
 
 from runbook.diagnosis import own_code, stacks
-from runbook.diagnosis.model import JobState, Wait
+from runbook.diagnosis.model import JobState, Located, Snapshot, Wait
+from runbook.diagnosis.syntax import function_at
 from runbook.runs.stacks import Frame
 from runbook.text import decode
 
@@ -13,26 +14,37 @@ LARGEST_BYTES = 2**20
 
 
 def add_conditions(job: JobState) -> None:
-    """Tell each wait which tests stand above it. Call it before any rule has run."""
-    waits = [event for event in job.events if isinstance(event, Wait) and event.source]
-    quoted: dict[str, dict[Frame, Wait]] = defaultdict(dict)
-    for wait in waits:
-        if frame := stacks.own_frame(wait.stack):
-            quoted[frame.file][frame] = wait
+    """Tell each rank's position which tests stand above it. Call it before any rule has run."""
+    positions = [e for e in job.events if isinstance(e, Wait | Snapshot) and e.quotes]
+    quoted: dict[str, dict[Frame, Located]] = defaultdict(dict)
+    for position in positions:
+        if frame := stacks.own_frame(position.stack):
+            quoted[frame.file][frame] = position
     code = defaultdict(str, {file: _script(file, lines) for file, lines in quoted.items()})
-    for wait in waits if any(code.values()) else ():
-        for name, value in own_code.conditions(code.__getitem__, wait.stack).items():
-            setattr(wait, name, value)
+    for position in positions if any(code.values()) else ():
+        for name, value in own_code.conditions(code.__getitem__, position.stack).items():
+            setattr(position, name, value)
 
 
-def _script(file: str, quoted: dict[Frame, Wait]) -> str:
-    """From where it ran, or from beside the log. Empty if any quoted line has changed since."""
-    logs = sorted({Path(wait.moment.file).parent for wait in quoted.values()})
+def _script(file: str, quoted: dict[Frame, Located]) -> str:
+    """From where it ran, or from beside the log. Empty if it seems to have changed since."""
+    logs = sorted({Path(position.moment.file).parent for position in quoted.values()})
     for path in (logs[0] / file, logs[0] / Path(file).name):
         with contextlib.suppress(OSError, ValueError):
             if path.suffix == ".py" and path.is_file() and path.stat().st_size <= LARGEST_BYTES:
                 text = decode(path.read_bytes())
-                lines = dict(enumerate(map(str.strip, text.split("\n")), 1))
-                if all(lines.get(f.line, "").startswith(w.source) for f, w in quoted.items()):
+                if all(_fits(text, frame, position) for frame, position in quoted.items()):
                     return text
     return ""
+
+
+def _fits(text: str, frame: Frame, position: Located) -> bool:
+    """A traceback quotes the line. The watchdog and py-spy give only the names around it."""
+    line = "".join(text.split("\n")[frame.line - 1 : frame.line]).strip()
+    if position.source:
+        return line.startswith(position.source)
+    called = stacks.called(position.stack)
+    # A module, an iterator or a function of C's is not called by the name that the stack shows.
+    unnamed = called in ("forward", frame.function) or called.startswith("_")
+    in_function = frame.function.startswith("<") or function_at(text, frame.line) == frame.function
+    return in_function and (called in line or (unnamed and "(" in line))

@@ -75,12 +75,12 @@ class StackDumps:
         if helper or (in_loader and not (thread.of_hang and stacks.in_batch(in_loader))):
             return
         frames = thread.frames[: len(in_loader or stack)]
-        own = next((line.evidence for frame, line in frames if stacks.is_own(frame)), None)
+        quotes = {frame: [line.evidence] for frame, line in reversed(frames)}
         where = moment(frames[0][1]), frames[0][1].evidence.text
         if in_loader:
-            self._emit(WorkerSnapshot(*where, stack=in_loader, frame=own), thread.heading)
+            self._emit(WorkerSnapshot(*where, stack=in_loader, quotes=quotes), thread.heading)
             return
-        snapshot = Snapshot(*where, stack=stack, frame=own, of_hang=thread.of_hang)
+        snapshot = Snapshot(*where, stack=stack, quotes=quotes, of_hang=thread.of_hang)
         # Any busy thread may be seen with the GIL once.
         held_before = self._with_gil.pop(thread.heading.pid, None) == stack
         if "+gil)" in thread.heading.said:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Progress, Size, Skipped, before, earliest, ranks_of
+from runbook.diagnosis.model import NotFinite, Progress, Size, Skipped, before, earliest, ranks_of
 from runbook.diagnosis.result import Confidence, name_ranks
 from runbook.diagnosis.rules.waits import SYMPTOMS, from_stall, odd_ones_out, position, shown
 
@@ -96,7 +96,8 @@ def loss_is_nan(job: Job) -> Iterator[Candidate]:
     diverged = [steps for steps in by_writer.values() if steps[-1].diverged]
     if not diverged:
         return
-    first = earliest(step for steps in diverged for step in steps if step.diverged)
+    kept = (step for steps in diverged for step in steps if step.diverged)
+    first = earliest([*job.state.all(NotFinite), *kept])
     said = [m for m in job.state.matches("cause") if m.signature.page == "nan-loss"]
     lasting = any(len(steps) == 1 or steps[-2].diverged for steps in diverged)
     yield Candidate(

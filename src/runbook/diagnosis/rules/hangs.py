@@ -18,6 +18,7 @@ from runbook.diagnosis.rules.waits import (
     left_waiting,
     position,
     shown,
+    shown_apart,
     sizes_clashed,
     under_way,
 )
@@ -40,9 +41,10 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
     if savers and others:
         reason = f"Only {name_ranks(savers)} went into the save, without {name_ranks(others)}."
         evidence = [shown(e) for r in (min(savers), min(others)) if (e := position(stall, r))]
+        saving = stall.waiting[min(savers)]
+        evidence[1:1] = filter(None, [saving.quote(stacks.save_frame(saving.stack))])
         evidence += [hint.evidence for hint in hints[:1]]
         rest = [stall.waiting[rank] for rank in others if rank in stall.waiting]
-        saving = stall.waiting[min(savers)]
         if not saving.rank_test and any(map(is_optional, rest)):
             return  # the save is the common path, and the others have left it
         # Any other rank gets there alone by leaving the loop early.
@@ -165,7 +167,7 @@ def at_different_lines(job: Job) -> Iterator[Candidate]:
         page, reason = "final-step-timeout", f"{reason} The latter had run out of batches."
         culprits = set()
     stopping = [line.evidence for line in stall.lead_up if _STOPS.search(line.text)]
-    evidence = [shown(odd[0]), shown(main[0]), *stopping[-1:]]
+    evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *stopping[-1:]]
     candidate = from_stall(stall, page, "likely", reason, evidence, culprits)
     if page == "final-step-timeout":
         for each in _ran_out(job, candidate, main[0] if main_trains else odd[0]):
@@ -273,7 +275,7 @@ def _is_before_the_loop(wait: Wait, training: Wait) -> bool:
 def _describe(side: list[Wait]) -> str:
     who = name_ranks(ranks_of(side)) if ranks_of(side) else f"{len(side)} of the ranks"
     stack = side[0].stack
-    call = stacks.c10d_call(stack) or side[0].op or stack[-1].function.removeprefix("_engine_run_")
+    call = stacks.c10d_call(stack) or side[0].op or stacks.called(stack)
     place, phase = stacks.location(stack), stacks.phase(stack)
     where = (f" at {place}" if place else "") + (f", in {phase}" if phase else "")
     return f"{who} waited in {call}{where}"

@@ -59,6 +59,12 @@ def shown(event: Event) -> Evidence:
     return event.frame if isinstance(event, Located) and event.frame else event.evidence
 
 
+def shown_apart(wait: Wait, other: Wait) -> list[Evidence]:
+    """The user's line at which the wait's stack parts from the other's, and then its innermost."""
+    parting = wait.quote(stacks.parting(wait.stack, other.stack))
+    return [*filter(None, [parting]), shown(wait)]
+
+
 def odd_ones_out(stall: Stall) -> tuple[int, ...]:
     """The ranks that wait at another line, or else in another call, than most do."""
     places = {rank: stacks.place(wait.stack) for rank, wait in stall.waiting.items() if wait.stack}

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterable
+from itertools import islice
 
-from runbook.diagnosis.model import Progress
+from runbook.diagnosis.model import NotFinite, Progress
 from runbook.diagnosis.readers.logs.blocks import Block
 from runbook.diagnosis.readers.logs.lines import Line
 from runbook.diagnosis.readers.logs.matching import all_lines
@@ -34,6 +36,8 @@ _COUNT = re.compile(
     r"|(?<![a-zA-Z])(?:[Ss]tep|[Ii]ter|[Ii]teration)['\"]?[ =:]{1,9}"
     r"(?P<only>\d{1,9})(?![\d.]).*(?:\d\.\d|\bnan\b)"
 )
+_NOT_FINITE = re.compile(rb"(?:nan|NaN|inf|Inf)\b")
+_REST = re.compile(rb"[^\r\n]{0,2000}")
 _PLAIN_LOSS = re.compile(rb"loss['\"]?[:=] ?\d+\.\d.*")  # 'loss': 3.9
 _OTHER_WORK = re.compile(
     r"(?i)examples/s|B/s|shards|\bmap\b|download|fetching|loading|tokeniz|Namespace\(|Error|overflow"
@@ -78,10 +82,8 @@ def last_steps(block: Block) -> list[Progress]:
         for _ in range(TRIES):
             if found == KEPT or (hit := data.rfind(word, floor, end)) < 0:
                 break
-            start = data.rfind(b"\n", 0, hit) + 1
-            start = max(data.rfind(b"\r", start, hit) + 1, start)
-            line = _REST.match(data, hit)
-            if start not in steps and (step := _step_between(block, start, line.end())):  # type: ignore[union-attr]
+            start, stop = _line_around(data, hit)
+            if start not in steps and (step := _step_between(block, start, stop)):
                 steps[start] = step
             end, found = start, found + int(start in steps)
         if found == KEPT:
@@ -89,7 +91,20 @@ def last_steps(block: Block) -> list[Progress]:
     return [steps[start] for start in sorted(steps)]
 
 
-_REST = re.compile(rb"[^\r\n]{0,2000}")
+def first_not_finite(blocks: Iterable[Block]) -> list[NotFinite]:
+    """The first step in these blocks whose loss is NaN or infinite, if there is one."""
+    for block in blocks:
+        for hit in islice(_NOT_FINITE.finditer(block.data), TRIES):
+            step = _step_between(block, *_line_around(block.data, hit.start()))
+            if step and step.diverged:
+                return [NotFinite(step.moment, step.text, step.rank)]
+    return []
+
+
+def _line_around(data: bytes, at: int) -> tuple[int, int]:
+    start = data.rfind(b"\n", 0, at) + 1
+    rest = _REST.match(data, at)
+    return max(data.rfind(b"\r", start, at) + 1, start), rest.end() if rest else at
 
 
 def _step_between(block: Block, start: int, end: int) -> Progress | None:

@@ -159,7 +159,8 @@ def _positions(events: list[Event]) -> Iterable[Event]:
             position = Snapshot(*common)
         else:
             continue
-        position.stack, position.source, position.frame = raised.stack, raised.source, raised.frame
+        position.stack, position.source = raised.stack, raised.source
+        position.quotes = raised.quotes
         if not any(frame.function == "_worker_loop" for frame in raised.stack):
             yield position
 

@@ -100,10 +100,13 @@ class LogReader:
         for before in islice(reversed(self._recent), 1, self._unsearched):
             if len(earlier) < wanted:
                 earlier[:0] = progress.last_steps(before)
+        found: list[Event] = [*earlier, *steps]
+        if any(step.diverged for step in earlier + steps):
+            found += progress.first_not_finite([*self._recent][-self._unsearched :])
         self._unsearched = 0
         if len(block.data) > 2 * BLOCK:  # it has an endless line, and is too large to keep
             self._recent.clear()
-        return [Written(step, Writer(step.rank)) for step in earlier + steps]
+        return [Written(event, Writer(event.rank)) for event in found]
 
     def _read_head(self, block: Block) -> None:
         reach = NEARBY if self._files <= DETAILED_FILES else NEARBY // 16
@@ -133,7 +136,7 @@ class LogReader:
             event.raised, event.mild = raised, False
             raised.matches.append(event)
         if isinstance(event, Wait) and raised:
-            event.stack, event.source, event.frame = raised.stack, raised.source, raised.frame
+            event.stack, event.source, event.quotes = raised.stack, raised.source, raised.quotes
         return Written(event, entry[0] if entry else writer)
 
     def _nearby(self, block: Block, written: list[Written], last: bool) -> list[Written]:

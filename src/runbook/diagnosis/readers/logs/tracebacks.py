@@ -54,9 +54,8 @@ class _Process:
     header: Line | None = None
     frames: list[Frame] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # the offsets of the open traceback's lines
-    own_frame: Evidence | None = None
+    quotes: dict[Frame, list[Evidence]] = field(default_factory=dict)
     source: str = ""
-    code: Evidence | None = None  # the line that holds `source`
     statement: Evidence | None = None  # of the innermost frame, whoever's it is
     since_frame: int = 0  # lines
     guess: tuple[Line, str] | None = None  # a line that may name an exception of any class
@@ -123,7 +122,7 @@ class Tracebacks:
         self._processes.clear()
 
     def _begin(self, process: _Process) -> None:
-        process.frames, process.lines, process.own_frame, process.source = [], [], None, ""
+        process.frames, process.lines, process.quotes, process.source = [], [], {}, ""
         process.message_lines = process.since_frame = 0
 
     def _frame(self, process: _Process, line: Line, found: re.Match[str]) -> None:
@@ -134,8 +133,9 @@ class Tracebacks:
         if len(process.frames) < MOST_FRAMES:
             process.frames.append(frame)
             process.lines.append(line.start)
+            process.quotes[frame] = [line.evidence]
         if stacks.is_own(frame):
-            process.own_frame, process.source = line.evidence, ""
+            process.source = ""
 
     def _inside(self, process: _Process, line: Line, said: str) -> bool:
         if not said.strip("^~ ─╰╯╭╮"):
@@ -150,7 +150,8 @@ class Tracebacks:
             process.lines.append(line.start)
             process.statement = line.evidence
             if stacks.is_own(process.frames[-1]):
-                process.source, process.code = said[:200], line.evidence
+                process.source = said[:200]
+                process.quotes[process.frames[-1]][1:] = [line.evidence]
         elif process.since_frame > MESSAGE_LINES and (process.guess or not process.headers):
             self._settle(process)
             self._begin(process)  # with no header, it was a stack that somebody printed
@@ -177,8 +178,7 @@ class Tracebacks:
             line.at(line.text.find(name)).evidence.text,
             stack=stack,
             source=process.source,
-            frame=process.own_frame,
-            code=process.code if process.source else None,
+            quotes=dict(process.quotes),
             type=_REPEATED.sub(r"\1", name.rpartition(".")[2]),
             uncaught=_reached_the_top(stack, line),
             background=bool(process.background) or in_finalizer,
