@@ -552,6 +552,39 @@ def test_the_first_nan_is_quoted_however_many_follow(after):
     assert (first.line, last.line) == (31, 30 + after)
 
 
+@pytest.mark.parametrize(
+    "error", ["CKPT: unbound variable", "./train: Permission denied", "--lr: command not found"]
+)
+def test_a_shells_error_is_a_failure_unless_training_follows(error):
+    log = f"+ torchrun train.py\n/var/spool/job81/slurm_script: line 9: {error}\n"
+    assert [diagnose(Pasted(log + rest)).status for rest in ("", losses(3))] == ["unknown", "clean"]
+
+
+def test_a_warning_of_nccls_is_no_cause_of_an_error_that_has_nothing_to_do_with_it():
+    warning = "gpu07:51:88 [0] NCCL WARN NET/IB : Attempted to merge incompatible devices\n"
+    errors = "TypeError: no such argument", "DistBackendError: NCCL error in: x, invalid usage"
+    causes = [answer(warning + traceback(0, error))[0] for error in errors]
+    assert causes == ["script-error", "fabric-error"]
+
+
+def test_a_warning_that_mentions_an_exception_is_still_a_warning():
+    warning = (
+        "WARNING Will use the base model. (Exception: Repo id must use alphanumeric chars)"
+    )
+    died = "The actor is dead because its worker process has died.\n"
+    assert answer(f"{losses(3)}{warning}\n{died}")[0] == "ray-worker-died"
+
+
+def test_a_rank_that_lost_its_loaders_worker_has_not_waited_for_another_rank():
+    lost = traceback(None, "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly")
+    assert answer(traceback(None, "NameError: name 'x' is not defined") + lost)[0] == "script-error"
+
+
+@pytest.mark.parametrize("line", ["[rank 0/2] ready", "Running (rank: 0/2)"])
+def test_a_line_that_tells_the_size_names_the_silent_peer(line):
+    assert answer(f"{line}\n{losses(3)}{timeouts(1)}") == ("slow-rank", [0])
+
+
 def test_the_users_line_is_quoted_with_its_code():
     evidence = diagnose(Pasted(traceback(0, "KeyError: 1"))).findings[0].evidence
     assert [line.text.split()[-1] for line in evidence] == ["1", "train", "step(batch)"]

@@ -255,6 +255,9 @@ MESSAGES = {
         "ValueError: Error initializing torch.distributed using env:// rendezvous: environment "
         "variable RANK expected, but not set"
     ],
+    "rendezvous/spare-launchers": [
+        "AttributeError: 'NoneType' object has no attribute 'is_failed'"
+    ],
     "rendezvous/missing-nodes": [
         "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 1/2"
         " clients joined."
@@ -307,7 +310,8 @@ MESSAGES = {
     "storage-error/permission": ["PermissionError: [Errno 13] Permission denied: '/checkpoints'"],
     "storage-error/locks": ["OSError: [Errno 37] No locks available"],
     "version-mismatch/missing-command": [
-        "slurmstepd: error: execve(): torchrun: No such file or directory"
+        "slurmstepd: error: execve(): torchrun: No such file or directory",
+        "./run.sh: /env/bin/torchrun: /env/bin/python3.10: bad interpreter: No such file",
     ],
     "version-mismatch/missing-module": ["ModuleNotFoundError: No module named 'einops'"],
     "version-mismatch": [

@@ -29,6 +29,8 @@ BETWEEN_RANKS = (
     *("collective-mismatch", "rendezvous", "network-interface", "fabric-error", "gpu-p2p"),
     *("ray-worker-died", "device-id", "wrong-device", "save-race", "group-order"),
 )
+# The echoes of these tell of a process that is no rank.
+NO_RANK_LOST = ("ray-worker-died", "dataloader-worker")
 
 
 def culprits(job: Job, events: Sequence[Event]) -> set[int]:
@@ -99,7 +101,7 @@ def _signs_of_waiting(job: Job) -> list[Event]:
         for match in job.state.matches("echo")
         if match.raised
         and not (match.raised.in_launcher or match.raised.wrapper or match.raised.background)
-        and match.signature.page not in (*STOPS, "ray-worker-died")  # the driver is no rank
+        and match.signature.page not in (*STOPS, *NO_RANK_LOST)
         and match.signature.variant != "hidden"
         and not job.timeline.outlived(match)
     ]

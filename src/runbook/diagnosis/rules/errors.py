@@ -10,6 +10,7 @@ from runbook.diagnosis.model import (
     Exit,
     Match,
     Progress,
+    Raised,
     before,
     earliest,
     ranks_of,
@@ -26,6 +27,8 @@ from runbook.diagnosis.timeline import (
     is_stop,
 )
 
+_OF_NCCL = re.compile(r"(?i)nccl|cuda|Dist\w+Error")
+
 
 @rule()
 def known_error(job: Job) -> Iterator[Candidate]:
@@ -40,6 +43,9 @@ def known_error(job: Job) -> Iterator[Candidate]:
         if raised and not raised.background:
             if not candidate.sure and job.state.training:  # vague, but it ended a process
                 candidate.confidence, candidate.basis = "likely", Basis.LOGGED_ERROR
+        elif _nccl_got_over(job, errors):
+            candidate.confidence, candidate.basis = "possible", Basis.WARNING
+            candidate.ends_job = False
         elif _is_often_survived(signature):
             candidate.basis = Basis.LOGGED_ERROR
         if candidate.page == "cuda-oom":
@@ -47,6 +53,15 @@ def known_error(job: Job) -> Iterator[Candidate]:
             if not candidate.variant and blame.were_only_quickest(job, set(candidate.culprits)):
                 candidate.culprits = ()
         yield candidate
+
+
+def _nccl_got_over(job: Job, matches: Sequence[Match]) -> bool:
+    """NCCL also warns of what it then works around. A fatal warning leads to an error or a wait."""
+    if job.stall or not all("NCCL WARN" in match.text for match in matches):
+        return False
+    errors = [r for r in job.state.all(Raised) if not (r.wrapper or r.in_launcher or r.background)]
+    of_nccl = any(_OF_NCCL.search(raised.text) or raised.matches for raised in errors)
+    return not of_nccl and any(before(matches[-1], raised) for raised in errors)
 
 
 def _is_often_survived(signature: Signature) -> bool:

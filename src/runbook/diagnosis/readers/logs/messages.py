@@ -90,9 +90,11 @@ WORLD_SIZE = Message(
     (
         *("world_size", "world size", "World size", "WORLD_SIZE", "registered. Starting"),
         *("connected peer ranks is", "MEMBER: ", "ank 0/", "ank-0/", "ank=0/", "ank 1/", "ank-1/"),
+        "ank: 0/",
     ),
     r"""(?:\b|dist_)(?:[Ww]orld[_ ]size|WORLD_SIZE)['"]? ?[=:] ?['"]?(\d{1,5})\b"""
-    r"|Starting with (\d{1,5}) processes|(?:MEMBER: \d+|(?<![\w ]l.)\b[Rr]ank[-= ][01])/(\d{1,5})\b"
+    r"|Starting with (\d{1,5}) processes|(?:MEMBER: \d+|(?<![\w ]l.)\b[Rr]ank:?[-= ][01])"
+    r"/(\d{1,5})\b"
     r"|peer ranks is : (?P<peers>\d{1,5})\b",
     wraps=False,
     each=False,
@@ -190,10 +192,12 @@ EXCEPTION = Message(
     r"(?:[A-Z]\w{0,60}Error|(?:[A-Z]\w{0,60})?Exception)):(?!:)",
     wraps=False,
 )
-# 2025-03-12 04:10:07 ERROR could not open the shard
+# 2025-03-12 04:10:07 ERROR could not open the shard      job.sh: line 9: CKPT: unbound variable
 ERROR = Message(
-    ("ERROR", "error: ", "[error]", "fatal: ", "Error: "),
-    r"\bERROR\b(?![=_])|(?<![\w-] )\b(?:error|fatal): (?!\d)|\[error\]|^Error: ",
+    ("ERROR", "error: ", "[error]", "fatal: ", "Error: ", "sh: line ", "script: line "),
+    r"\bERROR\b(?![=_])|(?<![\w-] )\b(?:error|fatal): (?!\d)|\[error\]|^Error: "
+    r"|(?:sh|slurm_script): line \d+: .*(?:not found|No such file|Permission denied"
+    r"|cannot execute|unbound variable|syntax error|unexpected EOF|bad substitution)",
     wraps=False,
 )
 # terminate called after throwing an instance of 'c10::Error'
@@ -234,15 +238,17 @@ _MILD = re.compile(
 )
 # Some platforms relay all of standard error at such a level.
 _RAISED = re.compile(r"(?:Error|Exception):|\bERROR\b|what\(\)|NCCL WARN")
+# WARNING No tokenizer found, so the base model's is used. (Exception: no such folder)
+_SENTENCE = re.compile(r"(?: [a-z]+,?){3}")
 
 
 def is_mild(match: re.Match[str]) -> bool:
     """Whether the message was logged as something less than an error."""
     start = max(match.start() - 400, 0)
-    return bool(
-        _MILD.search(match.string, start, match.start())
-        and not _RAISED.search(match.string, start, match.end() + 1)
-    )
+    if not (level := _MILD.search(match.string, start, match.start())):
+        return False
+    raised = _RAISED.search(match.string, start, match.end() + 1)
+    return not raised or bool(_SENTENCE.search(match.string, level.end(), raised.start()))
 
 
 TRAINING = re.compile(
