@@ -67,6 +67,7 @@ def test_a_secret_argument_reaches_the_script_and_no_file(project):
     secret = 'Zq81"xk\\Pw'
     (project / "code/train.py").write_text(
         "import sys\nopen('saw', 'w').write(sys.argv[2])\nprint(sys.argv, 'printed')\n"
+        "from urllib.parse import urlencode\nprint(urlencode({'t': sys.argv[2]}))\n"
         "raise ValueError(f'the hub refused {sys.argv[2]}')"
     )
     args = ["--hf_token", secret, "--max_tokens", "512"]

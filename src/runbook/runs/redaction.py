@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 from runbook.text import MASK
 
@@ -15,9 +16,7 @@ def redact(folder: Path, secrets: Iterable[str]) -> None:
     values = sorted((each for each in secrets if len(each) >= SHORTEST), key=len, reverse=True)
     if not values:
         return
-    # A script that prints its arguments as a list or as JSON escapes some characters.
-    forms = (form for each in values for form in (each, repr(each)[1:-1], json.dumps(each)[1:-1]))
-    secret = re.compile("|".join(map(re.escape, forms)))
+    secret = re.compile("|".join(re.escape(form) for each in values for form in _forms(each)))
 
     def hide(value: object) -> object:
         if isinstance(value, dict):
@@ -38,6 +37,12 @@ def redact(folder: Path, secrets: Iterable[str]) -> None:
     for path in folder.glob("events/*.jsonl"):
         _rewrite(path, in_event)
     (folder / "timeline.html").unlink(missing_ok=True)  # drawn from them; `report` draws it again
+
+
+def _forms(value: str) -> list[str]:
+    """As a script prints it: plainly, in a list, in JSON and in a URL."""
+    escaped = repr(value)[1:-1], json.dumps(value)[1:-1]
+    return [value, *escaped, quote(value), quote(value, safe=""), quote_plus(value)]
 
 
 def _rewrite(path: Path, change: Callable[[str], str]) -> None:
