@@ -7,6 +7,7 @@ import pytest
 
 from runbook.diagnosis import diagnose
 from runbook.probe import recorder
+from runbook.probe.groups import Groups
 from runbook.views.timeline import timeline
 
 from helpers import experiment, job, launch
@@ -75,3 +76,14 @@ def test_a_wait_names_the_line_that_issued_it_though_the_script_ran_on(tmp_path)
     """
     run = launch(job(body, stall_s=0.5), tmp_path)
     assert "async_op=True" in run.source(run.ranks[0].waits[-1].stack[0])
+
+
+@pytest.mark.parametrize(("steps", "polls"), [(0, [0, 32, 64, 128, 256]), (50, [0, 32])])
+def test_the_entries_are_read_ever_less_often_until_they_have_shown_whole_steps(steps, polls):
+    groups, counters, read_at = Groups(), {"0": (1, 1)}, []
+    for poll in range(300):
+        if groups.needs_dump(counters, steps):
+            groups.read_dump({}, counters)
+            read_at.append(poll)
+    assert read_at == polls
+    assert groups.needs_dump({**counters, "1": (1, 1)}, steps)
