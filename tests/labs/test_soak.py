@@ -91,9 +91,8 @@ def test_parameters(lab_id, parameters, tmp_path):
     found = diagnose(result.broken_run)
     assert found.cause == (lab_id if result.reproduced else None)
     assert diagnose(result.fixed_run).status == "clean"
-    if "culprit" in parameters:  # of two ranks that disagree, neither is the odd one
-        tie = lab_id == "collective-mismatch" and parameters["slots"] in ("1,1", "2")
-        assert found.culprit_ranks == [parameters["culprit"]] * (not tie)
+    if "culprit" in parameters:
+        assert found.culprit_ranks == [parameters["culprit"]]
 
 
 @pytest.mark.parametrize(
