@@ -59,6 +59,11 @@ def ask(setup: Setup, script: str, needed: str) -> str | None:
 
 def prove_broken(run: Run, _: Setup) -> str:
     importers = {(each.node, each.pid) for each in run.imports if each.role == "worker"}
+    if not importers and run.state == "memory" and any(rank.ended_in_spawn for rank in run.ranks):
+        return (
+            f"The lab stopped the job at {run.peak.pss_mib():,} MiB, while the ranks were still "
+            "copying their dataset for their first spawned workers."
+        )
     require(importers, f"No DataLoader worker imported DeepSpeed: {endings(run)}")
     seen = f"{len(run.ranks)} rank(s) imported DeepSpeed, and so did {len(importers)} worker(s)."
     if killed := [node for node in range(len(run.slots)) if run.ending(node) == "OOMKilled"]:

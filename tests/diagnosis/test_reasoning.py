@@ -568,9 +568,7 @@ def test_a_warning_of_nccls_is_no_cause_of_an_error_that_has_nothing_to_do_with_
 
 
 def test_a_warning_that_mentions_an_exception_is_still_a_warning():
-    warning = (
-        "WARNING Will use the base model. (Exception: Repo id must use alphanumeric chars)"
-    )
+    warning = "WARNING Will use the base model. (Exception: Repo id must use alphanumeric chars)"
     died = "The actor is dead because its worker process has died.\n"
     assert answer(f"{losses(3)}{warning}\n{died}")[0] == "ray-worker-died"
 

@@ -115,6 +115,7 @@ def test_a_large_dataset_meets_the_limit_only_when_spawned(tmp_path):
     lab = experiment(REINIT, tmp_path, dataset_mib=1024)
     broken, fixed = lab.attempt("broken"), lab.attempt("fixed")
     assert (broken.verdict, broken.run.state, fixed.verdict) == ("reproduced", "memory", "fixed")
+    assert diagnose(broken.run).cause == REINIT
 
 
 @pytest.mark.parametrize("cold", [False, True])

@@ -308,6 +308,7 @@ class Recording:
     homeless: tuple[int, ...]
     out_of_memory: bool
     peak_mib: int
+    spawning: tuple[Event, ...]  # one for each rank of a DeepSpeed job that ended spawning a worker
     never_met: bool  # the job stood still before any rank had joined
     never_started: tuple[int, ...]
     lost: tuple[Event, ...]  # one for each rank whose node gave no result, or was taken away

@@ -183,6 +183,12 @@ class Rank:
         return parse_fault(self.fault, self.script)[1]
 
     @property
+    def ended_in_spawn(self) -> bool:
+        """Whether it was handing its dataset to a spawned DataLoader worker, which copies it."""
+        files = "".join(frame.file for frame in self.final_stack)
+        return "data/dataloader.py" in files and "popen_spawn_posix.py" in files
+
+    @property
     def stack(self) -> Stack:
         """Where it is stuck, or else where it died, or else where it stalled."""
         if self.stuck:

@@ -135,6 +135,11 @@ def _recording(run: Run) -> model.Recording:
         homeless=tuple(rank.number for rank in homeless),
         out_of_memory=run.state == "memory" or bool(oom_killed),
         peak_mib=run.peak.pss_mib(),
+        spawning=tuple(
+            Event(*_where(run, rank, rank.ended))
+            for rank in run.ranks
+            if run.imports and rank.ended_in_spawn
+        ),
         never_met=not joined and not run.finished and (run.state == "deadline" or run.stalled),
         never_started=tuple(rank.number for rank in run.ranks if not rank.events),
         lost=tuple(

@@ -43,6 +43,10 @@ def imported_again(job: Job) -> Iterator[Candidate]:
         confidence: Confidence = "certain" if run.out_of_memory else "likely"
         yield Candidate("c10d-reinit", confidence, Basis.MEASURED, reason, [workers[0].evidence])
         return
+    if run and run.out_of_memory and run.spawning:
+        reason = "Memory ran out as the ranks copied their dataset for a spawned DataLoader worker."
+        yield Candidate("c10d-reinit", "likely", Basis.MEASURED, reason, [run.spawning[0].evidence])
+        return
     # Loader workers import it again in healthy jobs too. It matters if memory then ran out.
     killed = [m for m in state.matches("cause", "echo") if m.signature.page == "host-oom"]
     for bursts in files.values():
