@@ -220,7 +220,7 @@ RANK0_ONLY_SAVE = {
     "saves elsewhere": wrong("which was not found", {'"checkpoints"': '"ckpt"'}, "fixed"),
     "saves at the end": wrong("only of steps [6]", {"== args.save_at": "== args.steps"}, "fixed"),
     "saves the weights alone": wrong(
-        "no DeepSpeed checkpoint",
+        "no sharded checkpoint",
         {
             SAVE: "import os, torch; os.mkdir('checkpoints'); "
             "torch.save(model.state_dict(), 'checkpoints/w')"
