@@ -687,3 +687,36 @@ def test_the_first_start_of_ray_is_no_restart():
     out = Pasted("Started a local Ray instance.\n" + losses(1), "job.out")
     diagnosis = diagnose([out, Pasted(traceback(0, OOM), "job.err")])
     assert (diagnosis.findings[0].confidence, diagnosis.notes) == ("certain", ())
+
+
+def in_a_handler(rank, error, inside=BARRIER_CALL):
+    link = f"[rank{rank}]: During handling of the above exception, another exception occurred:\n"
+    return traceback(rank, error) + link + stack(rank, inside, line=60)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("KeyError: 'label'", ("rank-crash", [2])),
+        (OOM, ("cuda-oom", [2])),
+        ("StopIteration", ("final-step-timeout", [2])),
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1], ids=["printed last", "printed first"])
+def test_the_exception_behind_a_timeout_in_its_handler_is_the_cause(error, expected, order):
+    tracebacks = [stack(0, BACKWARD), stack(1, BACKWARD), in_a_handler(2, error)]
+    assert answer("".join(tracebacks[::order])) == expected
+
+
+def test_a_handler_that_all_ranks_train_in_blames_none_of_them():
+    log = "".join(in_a_handler(rank, "KeyError: 'step'", BACKWARD) for rank in (0, 1, 2))
+    assert answer(WORLD + log) == ("slow-rank", [3])
+
+
+def test_a_wait_in_finally_may_hide_an_exception(tmp_path):
+    (tmp_path / "train.py").write_text("try:\n    backward()\nfinally:\n    barrier()\n")
+    waits = [stack(0, BACKWARD, line=2), stack(1, BARRIER_CALL, line=4), stack(2, BACKWARD, line=2)]
+    (tmp_path / "job.log").write_text("".join(waits))
+    best, *others = diagnose(tmp_path / "job.log").findings
+    assert "may have led into the `finally` at train.py:4" in best.reason
+    assert "rank-crash" in [finding.id for finding in others]

@@ -80,6 +80,63 @@ def case(name, ranks, expected, body, *marks):
 
 HANGS = [
     case(
+        "a barrier in `finally` hides one rank's error",
+        3,
+        ("rank-crash", "in-handler", [2]),
+        """
+        step = trainer()
+        try:
+            for label in range(4):
+                step({0: x, 1: x}[label] if rank == 2 else x)
+        finally:
+            dist.barrier()
+        """,
+    ),
+    case(
+        "a hidden error is one that a page knows",
+        2,
+        ("disk-full", None, [1]),
+        """
+        step = trainer()
+        try:
+            step()
+            with open("/dev/full" if rank else "/dev/null", "w") as metrics:
+                metrics.write("loss")
+            step()
+        finally:
+            dist.barrier()
+        """,
+    ),
+    case(
+        "all train inside one handler",
+        3,
+        ("slow-rank", None, [1]),
+        """
+        try:
+            open("no-checkpoint")
+        except FileNotFoundError:
+            time.sleep(600 * (rank == 1))
+            dist.barrier()
+        """,
+        soak,
+    ),
+    case(
+        "a thread outlives the script",
+        2,
+        ("teardown", "lingering", [0]),
+        """
+        import threading
+        if rank == 0:
+            threading.Thread(target=threading.Event().wait).start()
+        """,
+    ),
+    case(
+        "every rank waits for a queue",
+        2,
+        ("silent-hang", "blocked", []),
+        "import queue; queue.Queue().get()",
+    ),
+    case(
         "both receive first",
         2,
         ("p2p-deadlock", None, []),

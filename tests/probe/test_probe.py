@@ -90,3 +90,10 @@ def test_no_event_of_a_script_raises_in_it_or_spoils_the_run(tmp_path):
 
 def test_a_frame_between_two_lines_still_has_a_number():
     assert describe([(sys._getframe(), None)])[0][1] == 0
+
+
+def test_a_thread_that_ends_long_after_the_script_is_no_failure(tmp_path):
+    body = "import threading; threading.Timer(2, print, ['uploaded']).start()"
+    run = launch(plain_job(body, (1,), stall_s=0.5), tmp_path)
+    assert [event["kind"] for event in run.ranks[0].events[-3:]] == ["exit", "stall", "exit"]
+    assert run.finished and not run.stalled and "uploaded" in run.ranks[0].log

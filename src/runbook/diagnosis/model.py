@@ -76,6 +76,7 @@ class Located(Event):
     other_branch: bool = False  # it stands in the branch that such a test leaves to the rest
     loop_exit: str = ""  # by which a rank can pass over its line, as in "`break` at train.py:9"
     loops: tuple[tuple[str, int], ...] = ()  # the file and line of each around it, outermost first
+    handler: str = ""  # that it stands in, as in "`finally` at train.py:57"
 
     @property
     def frame(self) -> Evidence | None:
@@ -145,6 +146,7 @@ class Wait(Located):
     group: str | None = None  # "0" is the default group
     vague: bool = False  # NCCL prints this line after an error as well as after a timeout
     awaited: frozenset[int] | None = None  # the ranks that it lacks, if the input tells
+    handling: Raised | None = None  # the exception that the rank had in hand as it made the call
 
     @property
     def call(self) -> str:
@@ -160,6 +162,7 @@ class Snapshot(Located):
     outside: bool = False  # the rank is known to be in no collective
     stopped: bool = False  # by a signal or a debugger
     holds_gil: bool = False  # at this stack, and also at a look before
+    exiting: bool = False  # its script has ended, and Python waits for a thread
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

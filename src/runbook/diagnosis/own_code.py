@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from runbook.diagnosis import rank_tests, stacks
 from runbook.diagnosis.loop_exits import loop_exit, loops_around
+from runbook.diagnosis.syntax import handler_at
 from runbook.runs import Frame, Run
 from runbook.runs.stacks import Stack
 
@@ -17,6 +18,7 @@ class Conditions(TypedDict):
     other_branch: bool
     loop_exit: str
     loops: tuple[tuple[str, int], ...]
+    handler: str
 
 
 class Location(Conditions):
@@ -49,7 +51,13 @@ def conditions(code_of: Code, stack: Stack) -> Conditions:
             for frame in own
             for loop in loops_around(code_of(frame.file), frame.line)
         ),
+        handler=next(filter(None, (_handler(code_of, frame) for frame in reversed(own))), ""),
     )
+
+
+def _handler(code_of: Code, frame: Frame) -> str:
+    keyword = handler_at(code_of(frame.file), frame.line)
+    return f"`{keyword}` at {PurePath(frame.file).name}:{frame.line}" if keyword else ""
 
 
 def _loop_exit(code_of: Code, frame: Frame) -> str:

@@ -100,8 +100,9 @@ def place(stack: Stack) -> tuple[tuple[str, int], ...]:
 
 
 def parting(stack: Stack, other: Stack) -> Frame | None:
-    """The outermost frame of the user's own code that the other stack does not share."""
-    pairs = zip(own_frames(stack), own_frames(other), strict=False)
+    """The outermost frame that the other stack does not share: the user's, or else a trainer's."""
+    pairs = [*zip(own_frames(stack), own_frames(other), strict=False)]
+    pairs += zip(_beneath_own_code(stack), _beneath_own_code(other), strict=False)
     return next((mine for mine, theirs in pairs if mine[1:] != theirs[1:]), None)
 
 
@@ -212,6 +213,11 @@ def in_teardown(stack: Stack) -> bool:
     return any(frame.function in ("destroy_process_group", "_shutdown") for frame in stack)
 
 
+def in_exit(stack: Stack) -> bool:
+    """The script has ended, and Python waits for the threads that are no daemons."""
+    return any(f.function == "_shutdown" and f.file.endswith("threading.py") for f in stack)
+
+
 def in_group_creation(stack: Stack) -> bool:
     return any(frame.function in _GROUP_CREATION for frame in stack)
 
@@ -245,7 +251,8 @@ def _in_functions(pattern: str) -> Callable[[Stack], bool]:
     return lambda stack: any(re.search(pattern, frame.function) for frame in stack)
 
 
-def _is_blocked(stack: Stack) -> bool:
+def is_blocked(stack: Stack) -> bool:
+    """Waiting for a lock, a queue, a process or a server."""
     modules = r"(?:^|/)(?:threading|queue|socket|ssl|selectors|subprocess)\.py$|/filelock/"
     return _passes_through(stack[-1:], modules)
 
@@ -260,7 +267,7 @@ _ACTIVITIES = {
     Activity("evaluation", "evaluates"): in_evaluation,
     Activity("start-up", "loads a model"): _in_functions(r"from_pretrained|download"),
     Activity("start-up", "compiles"): _in_files(r"_inductor/compile_fx|cpp_extension\.py"),
-    Activity("blocked", "waits for a lock, a process or a server"): _is_blocked,
+    Activity("blocked", "waits for a lock, a process or a server"): is_blocked,
     Activity("compute", "computes"): in_training_step,
     Activity("compute", "updates its weights"): _in_files(r"torch/optim/"),
 }

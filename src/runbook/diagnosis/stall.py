@@ -146,20 +146,14 @@ def _merged(waits: list[Wait]) -> Wait:
     same = [wait for wait in waits if wait.seq in (None, telling.seq)]
     group = next((wait.group for wait in same if wait.vague and wait.group), telling.group)
     located = next((wait for wait in waits if wait.stack), telling)
-    return _placed(dataclasses.replace(telling, group=group), located)
+    handling = next((wait.handling for wait in waits if wait.handling), None)
+    return _placed(dataclasses.replace(telling, group=group, handling=handling), located)
 
 
 def _placed(wait: Wait, located: Located) -> Wait:
-    return dataclasses.replace(
-        wait,
-        stack=located.stack,
-        source=located.source,
-        quotes=located.quotes,
-        rank_test=located.rank_test,
-        other_branch=located.other_branch,
-        loop_exit=located.loop_exit,
-        loops=located.loops,
-    )
+    """The wait, with the other's stack and all that goes with it."""
+    of_the_stack = (each.name for each in dataclasses.fields(Located) if each.kw_only)
+    return dataclasses.replace(wait, **{name: getattr(located, name) for name in of_the_stack})
 
 
 def _waiting_among(snapshots: list[Snapshot]) -> list[Wait]:

@@ -25,3 +25,14 @@ def function_at(code: str, line: int) -> str | None:
     nodes = ast.walk(tree) if (tree := parse(code)) else ()
     around = [n.name for n in nodes if isinstance(n, ast.FunctionDef) and holds(n, line)]
     return around[-1] if around else None
+
+
+@lru_cache(maxsize=1024)
+def handler_at(code: str, line: int) -> str | None:
+    """Whether this line stands in an "except" or in a "finally"."""
+    for node in ast.walk(tree) if (tree := parse(code)) else ():
+        if isinstance(node, ast.ExceptHandler) and holds(node, line):
+            return "except"
+        if isinstance(node, ast.Try) and any(holds(each, line) for each in node.finalbody):
+            return "finally"
+    return None

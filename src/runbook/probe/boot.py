@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from . import gpus, recorder, restarts
 from .journal import Journal, describe
 from .sources import Sources
+from .threads import watch_the_exit
 from .watcher import Watcher
 
 
@@ -72,6 +73,7 @@ def observe(
     journal.write("exit", code=code)
     if code:  # under `elastic_launch` a good rank must return, or its agent waits for ever
         sys.exit(code)
+    watch_the_exit(journal, watcher.stall_s)
 
 
 def _original(copy: str) -> str:

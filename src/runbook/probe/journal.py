@@ -37,7 +37,8 @@ class Journal(logging.Handler):
         with contextlib.suppress(OSError):  # a full disk must not end the job
             self._file.write(json.dumps(event, default=str).encode() + b"\n")
         if kind in PROBES_KINDS:
-            self.saw([*fields.get("stack", ()), *fields.get("issued_at", ())])
+            raised_at = (fields.get("handling") or {}).get("stack", ())
+            self.saw([*fields.get("stack", ()), *fields.get("issued_at", ()), *raised_at])
 
     def saw(self, stack: Stack) -> None:
         """Tell of a stack that a report may quote."""

@@ -20,6 +20,7 @@ from .hooks import Hooks
 from .journal import Journal, Stack, stack_of
 from .losses import Losses
 from .steps import Steps
+from .threads import exception_being_handled
 from .workers import Workers
 
 POLL_S, STEADY_POLL_S, SLOWEST_POLL_S = 0.1, 0.3, 2.0
@@ -152,7 +153,10 @@ class Watcher(threading.Thread):
             self._call, self._call_since = call, time.time()
         elif call and not self._waiting:
             self._waiting = True
-            self._journal.write("wait", **call, since=self._call_since, stack=stack_of(frame))
+            self._write_wait(**call, since=self._call_since, stack=stack_of(frame))
+
+    def _write_wait(self, **fields: Any) -> None:
+        self._journal.write("wait", **fields, handling=exception_being_handled())
 
     def _record_groups(self) -> None:
         if (groups := self._groups.describe()) != self._described:
@@ -178,8 +182,7 @@ class Watcher(threading.Thread):
         batch = (entry for entry in pending if recorder.same_call(entry, oldest))
         transfers = [found for e in batch if (found := _TRANSFER.search(e["profiling_name"]))]
         frames = reversed(oldest.get("frames", []))
-        self._journal.write(
-            "wait",
+        self._write_wait(
             op=transfers[0][1] if transfers else op,
             group=group,
             peers=sorted({self._groups.global_rank(group, int(found[2])) for found in transfers}),

@@ -36,6 +36,7 @@ class Wait:
     stack: Stack  # where it was issued or, if that is unknown, where the script stood meanwhile
     resumed: bool
     peers: tuple[int, ...] = ()  # of a send or a receive, or the members of a new group
+    handling: Event | None = None  # the exception in whose `finally` or `except` the call stands
 
     @property
     def is_transfer(self) -> bool:
@@ -118,11 +119,16 @@ class Rank:
 
     @property
     def finished(self) -> bool:
-        return self.last("exit").get("code") == 0 and not self.fault
+        return self.last("exit").get("code") == 0 and not (self.fault or self.lingering_thread)
+
+    @property
+    def lingering_thread(self) -> str:
+        """The name of a thread that keeps the process from exiting after the script's end."""
+        return str(self.stall.get("thread", ""))
 
     @property
     def ended(self) -> float | None:
-        return self.last("exit").get("time", self.gone)
+        return self.gone if self.lingering_thread else self.last("exit").get("time", self.gone)
 
     @property
     def failed_at(self) -> float | None:
@@ -154,6 +160,7 @@ class Rank:
                 stack=from_script(event.get("issued_at", ()), self.script) or stood_at,
                 resumed=resume is not None and stood_at != self.final_stack,
                 peers=tuple(event.get("peers", ())),
+                handling=event.get("handling"),
             )
         return list(waits.values())
 

@@ -103,6 +103,8 @@ def _doing(run: Run, ranks: list[Rank], job_stalled: bool) -> str:
         return f"waiting in {wait.op} ({f'call {wait.seq} of ' if numbered else ''}{where})"
     if not run.cut_short(rank) and (not rank.events or rank.ended or not job_stalled):
         return rank.ending
+    if rank.lingering_thread:
+        return f"at the script's end, waiting for its thread {rank.lingering_thread}"
     if call := stacks.c10d_call(rank.stack):
         return f"in {call}"
     seen = rank.stall or rank.ended
@@ -124,6 +126,8 @@ def _details(run: Run, rank: Rank) -> list[str]:
     if (frame := own_code.quotable(run, rank.stack)) and frame.file != run.script:
         callers = [frame for frame in rank.stack if frame.file == run.script]
         details += [f"called from {own_code.quote(run, caller)}" for caller in callers[-1:]]
+    if error := rank.stuck and rank.stuck.handling:
+        details.append(f"while it handles {error['type']}")
     for stack in [] if rank.stuck else rank.stuck_workers[:1]:
         own = own_code.quotable(run, stack)
         where = [own_code.quote(run, own) if own else "", _beneath(run, stack)]

@@ -150,6 +150,7 @@ def _positions(run: Run, watched: Watched) -> Iterator[Event]:
             outside=watched.is_outside,
             stopped=motion is Motion.STOPPED,
             holds_gil=motion is Motion.HOLDS_GIL,
+            exiting=stacks.in_exit(watched.stack),
         )
     for worker in watched.workers:
         words = f"its worker {worker.event['pid']} is {worker.motion.value}"

@@ -48,7 +48,7 @@ def add_run(job: JobState, run: Run, signatures: Sequence[Signature]) -> None:
     if not run.finished:
         died = [rank for rank in _died_first(run) if not _ended_with(rank, stopped_at)]
         job.events += [event for rank in died for event in _death(run, rank, signatures)]
-        job.events += _positions(run, bool(died))
+        job.events += _positions(run, bool(died), signatures)
         job.events += _terminations(run, roots)
     job.world = job.visible = {rank.number for rank in run.ranks}
     job.world_is_stated, job.filtered, job.training, job.report = True, False, True, []
@@ -291,23 +291,42 @@ def _death(run: Run, rank: Rank, signatures: Sequence[Signature]) -> Iterator[Ev
         code = rank.last("exit").get("code") or -SIGNALS.get(rank.ending, signal.SIGABRT)
         yield Exit(moment, text, number, code=code, first=True)
         return
-    raised = Raised(moment, text, number, stack=rank.stack, type=error["type"], uncaught=True)
+    raised = _raised((moment, text, number), error, rank.stack, signatures)
+    yield from (raised, *raised.matches)
+
+
+def _handled(run: Run, rank: Rank, signatures: Sequence[Signature]) -> Raised | None:
+    """The exception that the rank had in hand as it began to wait."""
+    if not (rank.stuck and (error := rank.stuck.handling)):
+        return None
+    stack = from_script(error["stack"], rank.script)
+    said = f"{error['type']} ({error['message'][:200]}){_line(run, stack)}"
+    moment, text, number = _at(run, rank, "wait", said)
+    at = moment._replace(time=Time(rank.stuck.since)), text, number
+    return _raised(at, error, stack, signatures)
+
+
+def _raised(
+    at: tuple[Moment, str, int],
+    error: dict[str, Any],
+    stack: Stack,
+    signatures: Sequence[Signature],
+) -> Raised:
+    raised = Raised(*at, stack=stack, type=error["type"], uncaught=True)
     message = f"{error['type']}: {error['message']}"
     raised.accused = frozenset(map(int, OF_RANK.findall(message)))
     raised.chain.append(raised)
-    yield raised
     # Under its own launcher a job's logs may not be in the folder.
-    frames = "\n".join(f'File "{f.file}", line {f.line}, in {f.function}' for f in rank.stack)
+    frames = "\n".join(f'File "{f.file}", line {f.line}, in {f.function}' for f in stack)
     for signature in signatures:
         if signature.role != "lead-up" and signature.search(
             frames if signature.role == "frame" else message
         ):
-            match = Match(moment, text, number, signature=signature, raised=raised, message=message)
-            raised.matches.append(match)
-            yield match
+            raised.matches.append(Match(*at, signature=signature, raised=raised, message=message))
+    return raised
 
 
-def _positions(run: Run, one_died: bool) -> Iterator[Event]:
+def _positions(run: Run, one_died: bool, signatures: Sequence[Signature]) -> Iterator[Event]:
     """Who was where when the first collective gave up."""
     gave_up = [rank for rank in run.ranks if rank.ending in GAVE_UP]
     moment = min(map(_failed_at, gave_up), default=run.now)
@@ -332,6 +351,8 @@ def _positions(run: Run, one_died: bool) -> Iterator[Event]:
         if rank.stuck:
             wait.op, wait.seq, wait.group = rank.stuck.op, rank.stuck.seq, rank.stuck.group
             wait.awaited = run.awaited.get(rank.number)
+            wait.handling = _handled(run, rank, signatures) if stalled else None
+            yield from wait.handling.matches if wait.handling else ()
         elif stacks.in_teardown(rank.stack):  # under NCCL it waits for all that have not come
             wait.awaited = frozenset(r.number for r in run.ranks if not stacks.in_teardown(r.stack))
         if stalled:
@@ -356,7 +377,8 @@ def _positions(run: Run, one_died: bool) -> Iterator[Event]:
 
 def _outside(run: Run, rank: Rank, moment: float) -> Iterator[Event]:
     located = own_code.locate(run, rank.stack)
-    yield model.Snapshot(*_where(run, rank, moment), **located, outside=True, of_hang=True)
+    at, exiting = _where(run, rank, moment), bool(rank.lingering_thread)
+    yield model.Snapshot(*at, **located, outside=True, of_hang=True, exiting=exiting)
     for stack in rank.stuck_workers:
         at = _at(run, rank, "worker", f"its worker is in a batch{_line(run, stack)}")
         yield model.WorkerSnapshot(*at, stack=stack)
@@ -397,6 +419,8 @@ def _doing(run: Run, rank: Rank) -> str:
         return (
             f"in {wait.call}" if wait.is_transfer or not wait.seq else f"in {wait.op} #{wait.seq}"
         )
+    if rank.lingering_thread:
+        return f"its script has ended, and its thread {rank.lingering_thread} has not"
     if run.cut_short(rank) or rank.ending == "running":
         return f"in {stacks.c10d_call(rank.stack) or 'no collective'}"
     return rank.ending

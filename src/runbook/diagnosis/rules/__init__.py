@@ -11,6 +11,7 @@ from runbook.diagnosis.rules import (  # noqa: F401, importing a rule registers 
     exits,
     first_nan,
     groups,
+    handlers,
     hangs,
     hints,
     late_ranks,

@@ -166,6 +166,8 @@ def at_different_lines(job: Job) -> Iterator[Candidate]:
     elif trains_alone and _is_past_the_loop(main[0], odd[0]):
         page, reason = "final-step-timeout", f"{reason} The latter had run out of batches."
         culprits = set()
+    if odd[0].handler and not job.state.recording:
+        reason += f" An exception that is not printed may have led into the {odd[0].handler}."
     stopping = [line.evidence for line in stall.lead_up if _STOPS.search(line.text)]
     evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *stopping[-1:]]
     candidate = from_stall(stall, page, "likely", reason, evidence, culprits)
@@ -275,7 +277,8 @@ def _is_before_the_loop(wait: Wait, training: Wait) -> bool:
 def _describe(side: list[Wait]) -> str:
     who = name_ranks(ranks_of(side)) if ranks_of(side) else f"{len(side)} of the ranks"
     stack = side[0].stack
-    call = stacks.c10d_call(stack) or side[0].op or stacks.called(stack)
+    call = stacks.c10d_call(stack) or side[0].op
+    call = call or ("backward" if stacks.in_backward(stack) else stacks.called(stack))
     place, phase = stacks.location(stack), stacks.phase(stack)
     where = (f" at {place}" if place else "") + (f", in {phase}" if phase else "")
     return f"{who} waited in {call}{where}"

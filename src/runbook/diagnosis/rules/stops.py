@@ -25,6 +25,8 @@ from runbook.diagnosis.rules.waits import shown, under_way
 from runbook.diagnosis.stall import lead_up
 
 SIGSEGV = -11
+LOOK_AGAIN = "Take the stacks again: a rank whose line has not moved is stuck."
+READ_THE_LINE = "Read the code at that line: what does it wait for?"
 _BROKEN_CONNECTION = re.compile(r"async exception: NCCL error: (?:unhandled system|remote process)")
 _MORE_WORK = re.compile(r"(?i)\b(?:eval|test|generat|loading|compil|quantiz|serializ)|%\|")
 
@@ -58,21 +60,35 @@ def all_outside_collectives(job: Job) -> Iterator[Candidate]:
     seen = [snapshot for snapshot in job.state.all(Snapshot) if snapshot.of_hang]
     if job.stall or not seen:
         return
-    loading = all(stacks.in_data_loader(snapshot.stack) for snapshot in seen)
-    # A loader's worker shows what the batch is waiting for.
-    first = [*(job.state.all(WorkerSnapshot) if loading else ()), *seen][0]
-    again = "Take the stacks again: a rank whose line has not moved is stuck."
-    check = "Read the code at that line: what does it wait for?" if job.state.inspection else again
-    yield Candidate(
-        "dataloader-worker" if loading else "silent-hang",
-        "likely" if loading else "possible",
-        Basis.COMPARISON,
-        "Every stack waits for a batch." if loading else "No stack is inside a collective.",
-        [shown(first)],
-        variant="stuck" if loading else None,
-        location=stacks.location(first.stack),
-        check=None if loading else check,
-    )
+    first, ranks = seen[0], ranks_of(seen)
+    if all(each.exiting for each in seen):
+        reason = f"The script has ended, and a thread keeps {name_ranks(ranks)} from exiting."
+        candidate = Candidate("teardown", "likely", Basis.COMPARISON, reason, variant="lingering")
+        candidate.culprits = ranks if ranks < job.state.world else ()
+    elif all(stacks.in_data_loader(each.stack) for each in seen):
+        # A loader's worker shows what the batch is waiting for.
+        first, reason = [*job.state.all(WorkerSnapshot), *seen][0], "Every stack waits for a batch."
+        candidate = Candidate("dataloader-worker", "likely", Basis.COMPARISON, reason)
+        candidate.variant = "stuck"
+    elif ranks == job.state.world and all(stacks.is_blocked(each.stack) for each in seen):
+        reason = "No rank is in a collective. Each waits for a lock, a queue, a process or a "
+        reason += "server of its own."
+        candidate = Candidate("silent-hang", "likely", Basis.COMPARISON, reason, variant="blocked")
+    else:
+        reason = "No stack is inside a collective."
+        candidate = Candidate("silent-hang", "possible", Basis.COMPARISON, reason)
+        candidate.check = READ_THE_LINE if job.state.inspection else LOOK_AGAIN
+    candidate.evidence, candidate.location = [shown(first)], stacks.location(first.stack)
+    yield candidate
+
+
+@rule()
+def silence_unknown(job: Job) -> Iterator[Candidate]:
+    """A job that hangs is stopped like any other. Only times on its steps tell the two apart."""
+    steps, stop = job.state.all(Progress), job.timeline.stop
+    if stop and steps and not (job.timeline.silence or any(step.moment.time for step in steps)):
+        reason = "The steps have no times, so the job may have hung long before it was stopped."
+        yield Candidate("silent-hang", "possible", Basis.HINT, reason)
 
 
 @rule(explains=("native-crash", "collective-timeout"))

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
+from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import (
-    Progress,
-)
+from runbook.diagnosis.model import Progress
 from runbook.diagnosis.result import name_ranks
 from runbook.diagnosis.rules.waits import FIRST_FEW, GUESSES, SHARDED, from_stall
 from runbook.diagnosis.stall import ONE_TO_ONE, Stall, operation
 
 GET_THE_DUMPS = (
     "Rerun with `TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and pass all ranks' logs "
-    "and dumps to `runbook diagnose`."
+    "and dumps to `runbook diagnose`. Or rerun it under `runbook record`."
 )
 
 
@@ -55,16 +54,19 @@ def undecided(job: Job) -> Iterator[Candidate]:
     if job.state.inspection and stall.silent:
         candidate.check = "Inspect the ranks that were not read: they probably have the cause."
     yield candidate
-    for page in _usual_suspects(stall) if not job.state.hang else ():
+    for page in _usual_suspects(stall, job.state.world) if not job.state.hang else ():
         yield Candidate(page, "possible", Basis.HINT, GUESSES[page])
 
 
-def _usual_suspects(stall: Stall) -> tuple[str, ...]:
+def _usual_suspects(stall: Stall, world: set[int]) -> tuple[str, ...]:
     first = stall.first
     if first.seq is not None and first.seq <= FIRST_FEW:
         return "network-interface", "slow-rank", "device-id"
     if operation(first) in ONE_TO_ONE:
         return "slow-rank", "p2p-deadlock", "collective-mismatch"
+    places = {stacks.place(wait.stack) for wait in stall.waits if wait.stack}
+    if stall.waiting.keys() == world and len(places) == 1 and "group" in first.source:
+        return "group-order", "collective-mismatch"  # one line, but perhaps not one call
     if any(part in operation(first) for part in SHARDED):
         if set(stall.waiting) == {0}:
             return "rank0-only-save", "collective-mismatch", "slow-rank"

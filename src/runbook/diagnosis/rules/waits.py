@@ -18,6 +18,7 @@ GUESSES = {
     "collective-mismatch": "The ranks may have called different collectives.",
     "final-step-timeout": "A rank may have run out of batches before the others.",
     "rank0-only-save": "One rank may have saved or gathered the model alone.",
+    "group-order": "The ranks stand at one line, but may have passed it different groups.",
     "p2p-deadlock": "A send and its receive may have been made in the wrong order.",
     "network-interface": "It was among the first collectives, so the network is unproved.",
     "device-id": "It was among the first collectives, so a rank may be on the wrong GPU.",

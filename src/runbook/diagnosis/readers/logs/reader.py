@@ -137,6 +137,7 @@ class LogReader:
             raised.matches.append(event)
         if isinstance(event, Wait) and raised:
             event.stack, event.source, event.quotes = raised.stack, raised.source, raised.quotes
+            event.handling = raised.links[0] if raised.links[0] is not raised else None
         return Written(event, entry[0] if entry else writer)
 
     def _nearby(self, block: Block, written: list[Written], last: bool) -> list[Written]:

@@ -1,0 +1,54 @@
+"""Rules for a rank that waits inside `except` or `finally`, where its exception is not printed."""
+
+from collections.abc import Iterator
+
+from runbook.diagnosis import stacks
+from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
+from runbook.diagnosis.model import Raised, Wait, earliest, ranks_of
+from runbook.diagnosis.result import name_ranks
+from runbook.diagnosis.rules import quotes
+from runbook.diagnosis.rules.waits import SYMPTOMS, from_stall, shown
+
+CONSEQUENCES = (*SYMPTOMS, "final-step-timeout", "rank0-only-save", "p2p-deadlock", "teardown")
+NO_ERRORS = ("StopIteration", "GeneratorExit", "KeyboardInterrupt", "SystemExit")
+
+
+@rule(explains=CONSEQUENCES)
+def waits_with_an_error(job: Job) -> Iterator[Candidate]:
+    """Some ranks raised an error, and its handler then waited for those that had none."""
+    if not (stall := job.stall):
+        return
+    errors = {wait: error for wait in stall.waits if (error := _own_error(wait))}
+    # All ranks may train inside one handler, as after a checkpoint that was not found.
+    if not errors or not any(wait.stack for wait in stall.waits if wait not in errors):
+        return
+    wait, ranks = earliest(errors), ranks_of(errors)
+    error, who = errors[wait], name_ranks(ranks).capitalize() if ranks else "A rank"
+    reason = f"{who} raised {error.type}, and waited for the others while handling it."
+    evidence = [error.evidence, *filter(None, [error.detail, error.frame]), shown(wait)]
+    candidate = from_stall(stall, "rank-crash", "likely", reason + quotes.where(error), evidence)
+    candidate.basis, candidate.event, candidate.culprits = Basis.EXCEPTION, error, ranks
+    candidate.variant, candidate.location = "in-handler", quotes.location(error)
+    yield candidate
+
+
+def _own_error(wait: Wait) -> Raised | None:
+    """Not one that only tells of another rank, or that is no failure."""
+    if not (error := wait.handling) or error.type in NO_ERRORS:
+        return None
+    echoes = any(match.signature.role == "echo" for match in error.matches)
+    return None if echoes or stacks.in_collective(error.stack, error.source) else error
+
+
+@rule()
+def waits_in_a_handler(job: Job) -> Iterator[Candidate]:
+    """A stack does not show whether an exception led into a handler. NCCL's abort hides it too."""
+    if not (stall := job.stall):
+        return
+    inside = [wait for wait in stall.waits if wait.handler]
+    if inside and len(inside) < len(stall.waits) and not job.state.recording:
+        reason = f"{name_ranks(ranks_of(inside)).capitalize()} waited inside the "
+        reason += f"{inside[0].handler}, perhaps with an exception that was never printed."
+        candidate = from_stall(stall, "rank-crash", "possible", reason, [shown(inside[0])])
+        candidate.check = "Call `traceback.print_exc()` at the top of that block, and rerun it."
+        yield candidate
