@@ -31,6 +31,45 @@ dist.all_gather([some.new_zeros(size) for size in sizes], some)
 dist.all_gather_object(parts, some)
 """
 
+CASES["skipped-module"] = """
+class Model(torch.nn.Module):
+    def __init__(self):
+        self.text, self.drop = torch.nn.Linear(4, 4), torch.nn.Dropout()
+        self.image = torch.nn.Linear(4, 4)
+        self.audio = torch.nn.Linear(4, 4)
+    def forward(self, x, has_image, config):
+        if has_image.any():  # !
+            x = self.image(x)
+        if x.sum() > 0:
+            x = self.drop(self.text(x))
+        if config.audio and x.shape[0] > 1:
+            x = self.audio(x)
+        return self.text(x)
+model = DDP(Model())
+---
+class Mixture(torch.nn.Module):
+    def __init__(self):
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(4))
+    def forward(self, x):
+        for number, expert in enumerate(self.experts):
+            chosen = x.argmax(1) == number
+            if not chosen.any():  # !
+                continue
+            x[chosen] = expert(x[chosen])
+model = Mixture()
+for expert in model.experts:
+    fully_shard(expert)
+---
+class Model(torch.nn.Module):
+    def __init__(self):
+        self.image = torch.nn.Linear(4, 4)
+    def forward(self, x):
+        if x.any():
+            return self.image(x)
+model = DDP(Model(), find_unused_parameters=True)
+fully_shard(Model())
+"""
+
 CASES["uneven-keys"] = """
 def measure():
     found = {"loss": loss}
@@ -636,6 +675,23 @@ def profile(layers, x):
 """
 
 CASES["uneven-loop"] = """
+with accelerator.split_between_processes(queries) as mine:
+    for query in mine:  # !
+        accelerator.gather(score(query))
+with accelerator.split_between_processes(queries, apply_padding=True) as mine:
+    for query in mine:
+        accelerator.gather(score(query))
+---
+def pack(rows, limit):
+    batches = [[]]
+    for row in rows:
+        batches[-1].append(row)
+    return batches + []
+for batch in pack(corpus[dist.get_rank()::world_size], 256):  # !
+    dist.all_reduce(score(batch))
+for batch in pack(corpus, 256):
+    dist.all_reduce(score(batch))
+---
 for batch in DataLoader(rows, sampler=range(rank, len(rows), size)):  # !
     dist.all_reduce(score(batch))
 ---

@@ -11,6 +11,7 @@ from runbook.diagnosis.model import (
     Completed,
     ErrorLine,
     Exit,
+    Located,
     Progress,
     Raised,
     Signalled,
@@ -60,7 +61,8 @@ def all_outside_collectives(job: Job) -> Iterator[Candidate]:
     seen = [snapshot for snapshot in job.state.all(Snapshot) if snapshot.of_hang]
     if job.stall or not seen:
         return
-    first, ranks = seen[0], ranks_of(seen)
+    first: Located = seen[0]
+    ranks = ranks_of(seen)
     if all(each.exiting for each in seen):
         reason = f"The script has ended, and a thread keeps {name_ranks(ranks)} from exiting."
         candidate = Candidate("teardown", "likely", Basis.COMPARISON, reason, variant="lingering")

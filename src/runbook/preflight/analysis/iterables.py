@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Iterator
 
+from runbook.preflight.analysis.control_flow import control_flow
 from runbook.preflight.analysis.rank_values import evaluate, mentions_rank, varies
 from runbook.preflight.analysis.script import Script, Value, remembered
-from runbook.preflight.parsers.python import Function, Scope, argument, last_name
+from runbook.preflight.parsers.python import Function, Scope, argument, arguments, dotted, last_name
 
 MAX_STEPS = 12  # from a loop back to its dataset
 # Functions whose length goes with that of their first argument, and the same for methods.
@@ -51,7 +52,21 @@ def uneven_split(script: Script, iterable: ast.expr) -> ast.expr | None:
             return uneven_split(source, sampler)
         if isinstance(node, ast.Call) and (generator := _generator(source, node)):
             return _split_in(*generator)
+        if isinstance(node, ast.Call) and (share := _regrouped(source, node)):
+            return uneven_split(source, share)
     return None
+
+
+def _regrouped(script: Script, call: ast.Call) -> ast.expr | None:
+    """The items that a helper packs into a list by looping over them, as into batches."""
+    helper = script.helper(call)
+    if not helper or helper[1] in _evening(helper[0]) or control_flow(script).shares(call):
+        return None
+    given, nodes = arguments(call, helper[1]), [*ast.walk(helper[1])]
+    if any(isinstance(node, ast.While | ast.Break) for node in nodes):
+        return None  # it may stop at a count
+    looped = (dotted(node.iter) for node in nodes if isinstance(node, ast.For))
+    return next((given[name] for name in looped if name in given), None)
 
 
 def _source(script: Script, node: ast.expr) -> Value | None:
@@ -101,6 +116,8 @@ def splits(script: Script, node: ast.AST) -> bool:
             counted = last_name(node) == "islice" and len(node.args) < 4
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
             return not counted and any(mentions_rank(script, value) for value in given)
+        case ast.Call() if last_name(node) == "split_between_processes":
+            return not argument(node, "apply_padding", 1)
         case ast.Call():
             splitter = argument(node, "nodesplitter")
             by_node = splitter and last_name(splitter) == "split_by_node"

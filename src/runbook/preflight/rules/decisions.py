@@ -165,9 +165,10 @@ def uneven_loop(script: Script) -> Iterator[Problem]:
     ```
 
     It knows a slice or a remainder by rank, a file named by rank, `array_split`, `shard`,
-    `split_dataset_by_node` and WebDataset's `split_by_node`, also inside a generator, a sampler
-    or an `IterableDataset`. Shares that are equal by luck are flagged too, since another world size
-    makes them uneven.
+    `split_dataset_by_node`, `split_between_processes` and WebDataset's `split_by_node`, also inside
+    a generator, a sampler or an `IterableDataset`, and through a helper that packs the items into
+    batches. Shares that are equal by luck are flagged too, since another world size makes them
+    uneven.
 
     It passes with a `break` in the loop, under `Join` or `no_sync`, with a `DistributedSampler` or
     a prepared loader, and where the items are padded or trimmed by the world size.
