@@ -533,7 +533,7 @@ def test_the_line_at_which_two_stacks_part_is_quoted():
     for rank in (1, 2):
         log += waits_under(rank, reduce, ("step", "a.py:14"), ("<module>", "a.py:20"))
     evidence = diagnose(Pasted(log)).findings[0].evidence
-    assert [line.text.split()[-1] for line in evidence[:3]] == ["a.py:22", "a.py:3", "a.py:14"]
+    assert [line.text.split(":")[-1] for line in evidence[:4]] == ["22", "8", "3", "14"]
 
 
 def test_the_frame_that_shows_a_save_is_quoted():
@@ -720,3 +720,53 @@ def test_a_wait_in_finally_may_hide_an_exception(tmp_path):
     best, *others = diagnose(tmp_path / "job.log").findings
     assert "may have led into the `finally` at train.py:4" in best.reason
     assert "rank-crash" in [finding.id for finding in others]
+
+
+def under_trainer(rank, *frames):
+    trainer = ("train", "/venv/site-packages/transformers/trainer.py:9"), ("<module>", "a.py:52")
+    return waits_under(
+        rank, *((name, f"/venv/site-packages/{at}") for name, at in frames), *trainer
+    )
+
+
+@pytest.mark.parametrize(
+    ("rank", "page", "variant"),
+    [(2, "final-step-timeout", None), (0, "collective-mismatch", "stopped-alone")],
+)
+def test_a_rank_that_has_left_the_trainers_loop_ran_out_or_was_stopped(rank, page, variant):
+    gather = "all_gather", f"torch/{BARRIER_CALL[0]}:623"
+    log = under_trainer(rank, gather, ("_finalize_training", "transformers/trainer.py:20"))
+    for other in {0, 1, 2} - {rank}:
+        log += under_trainer(other, ("backward", "torch/_tensor.py:6"))
+    best = diagnose(Pasted(log)).findings[0]
+    assert (best.id, best.variant, best.culprit_ranks) == (page, variant, (rank,))
+    assert "_finalize_training" in best.evidence[0].text
+
+
+def test_an_undecided_timeout_quotes_the_line_that_its_watchdog_names():
+    barrier = "barrier", f"/venv/site-packages/torch/{BARRIER_CALL[0]}:623"
+    best = diagnose(Pasted(waits_under(0, barrier, ("train", "a.py:8")))).findings[0]
+    assert (best.id, best.location) == ("collective-timeout", "a.py:8")
+    assert best.evidence[1].text.endswith("train from a.py:8")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"), [(45, ("rank-crash", [0])), (30, ("script-error", []))]
+)
+def test_a_coding_error_is_one_ranks_if_the_others_got_past_its_line(line, expected):
+    left = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by peer [10.0.0.1]:31"
+    log = traceback(0, "AttributeError: no stage", "<module>").replace('"train', '"/app/train')
+    assert answer(log + "".join(stack(r, BARRIER_CALL, left, line) for r in (1, 2))) == expected
+
+
+def test_logs_numbered_from_zero_are_the_nodes_of_one_job(tmp_path):
+    (tmp_path / "slurm-0.err").write_text(traceback(0, "KeyError: 'label'"))
+    (tmp_path / "slurm-1.err").write_text(timeouts(1, 2, 3))
+    assert answer(tmp_path) == ("rank-crash", [0])
+
+
+def test_a_group_that_one_rank_makes_under_a_test_is_that_ranks_fault(tmp_path):
+    (tmp_path / "train.py").write_text("backward()\nif rank == 0:\n    new_group()\n")
+    making = stack(0, (BARRIER_CALL[0], "new_group"), line=3)
+    (tmp_path / "job.log").write_text(making + stack(1, BACKWARD, line=1))
+    assert answer(tmp_path / "job.log") == ("group-order", [0])

@@ -119,3 +119,9 @@ def test_code_that_does_not_parse_rules_out_no_test():
 def test_a_loops_exit_that_a_rank_decides_alone(before, expected):
     code = f"for step in loader:\n  {before}\n  here()"
     assert loop_exit(code, code.count("\n") + 1) == expected
+
+
+@pytest.mark.parametrize(("function", "waits"), [("__exit__", True), ("set_epoch", False)])
+def test_lightnings_barrier_around_prepare_data_is_a_wait(function, waits):
+    inside = Frame("/venv/site-packages/lightning/fabric/utilities/distributed.py", 428, function)
+    assert stacks.in_communication((Frame("train.py", 62, "<module>"), inside)) == waits

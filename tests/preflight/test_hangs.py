@@ -675,6 +675,14 @@ def profile(layers, x):
 """
 
 CASES["uneven-loop"] = """
+class ByFile(Trainer):
+    def get_train_dataloader(self):
+        mine = self.files[dist.get_rank()::world_size]
+        return DataLoader(ConcatDataset(mine))  # !
+class Sampled(Trainer):
+    def get_train_dataloader(self):
+        return DataLoader(self.rows, sampler=DistributedSampler(self.rows))
+---
 with accelerator.split_between_processes(queries) as mine:
     for query in mine:  # !
         accelerator.gather(score(query))
@@ -809,6 +817,25 @@ with model.no_sync():
 """
 
 CASES["partial-collective"] = """
+import lightning
+class Rows(lightning.LightningDataModule):
+    def prepare_data(self):
+        download()
+        dist.barrier()  # !
+class Pipeline:
+    def prepare_data(self):
+        dist.barrier()
+class Model(lightning.LightningModule):
+    def on_train_end(self):
+        folder = self.trainer.log_dir
+        if self.trainer.is_global_zero:
+            save(folder, self.logger.log_dir)
+            save(self.trainer.log_dir)  # !
+---
+if dist.get_rank() == 0:
+    model.generate(prompt)
+    model.generate(prompt, synced_gpus=True)  # !
+---
 def train_epoch():
     DDP(net, broadcast_buffers=False)
 def step():
@@ -1083,6 +1110,15 @@ if rank == 0:
 """
 
 CASES["recv-first"] = """
+class Ring:
+    def forward(self, block, rank, size):
+        dist.send(block, (rank + 1) % size)  # !
+        dist.recv(block, (rank - 1) % size)
+class Stage:
+    def forward(self, block, rank):
+        dist.send(block, rank + 1)
+        dist.recv(block, rank + 1)
+---
 dist.isend(mine, (rank + 1) % size).wait()  # !
 dist.irecv(theirs, (rank - 1) % size).wait()
 ---

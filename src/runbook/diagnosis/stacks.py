@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import islice, takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -99,11 +100,24 @@ def place(stack: Stack) -> tuple[tuple[str, int], ...]:
     return (*lines, (c10d_call(stack), 0), (phase(stack), 0))
 
 
-def parting(stack: Stack, other: Stack) -> Frame | None:
-    """The outermost frame that the other stack does not share: the user's, or else a trainer's."""
-    pairs = [*zip(own_frames(stack), own_frames(other), strict=False)]
-    pairs += zip(_beneath_own_code(stack), _beneath_own_code(other), strict=False)
-    return next((mine for mine, theirs in pairs if mine[1:] != theirs[1:]), None)
+def apart(stack: Stack, other: Stack) -> Stack:
+    """The user's frames from where two stacks part. If only a library's differ, the first and the
+    last function of those that the other is not in."""
+    own, theirs = own_frames(stack), own_frames(other)
+    pairs = takewhile(lambda pair: pair[0][1:] == pair[1][1:], zip(own, theirs, strict=False))
+    if parted := own[len([*pairs]) :]:
+        return parted
+    shared = {frame.function for frame in other}
+    below = [f for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function)]
+    below = [frame for frame in below if frame.function not in shared]
+    return (*below[:1], *below[1:][-1:])
+
+
+def is_further_down(stack: Stack, other: Stack) -> bool:
+    """Whether the two part in one function of the user's, with this one at a later line."""
+    pairs = zip(own_frames(stack), own_frames(other), strict=False)
+    parted = ((mine, theirs) for mine, theirs in pairs if mine != theirs)
+    return any(a.function == b.function and a.line > b.line for a, b in islice(parted, 1))
 
 
 def phase(stack: Stack) -> str:
@@ -113,6 +127,7 @@ def phase(stack: Stack) -> str:
         "a save": in_save,
         "an evaluation": in_evaluation,
         "a training step": in_training_step,
+        "the end of training": after_training,
     }
     below = _beneath_own_code(stack)
     in_trainer = _passes_through(below, r"/trainer\.py$")
@@ -121,7 +136,8 @@ def phase(stack: Stack) -> str:
 
 def c10d_call(stack: Stack) -> str:
     """The function of torch.distributed that the program called, such as "all_reduce"."""
-    return next((f.function for f in stack if f.file.endswith("distributed_c10d.py")), "")
+    called = (frame.function for frame in stack if frame.file.endswith("distributed_c10d.py"))
+    return next(called, "monitored_barrier" if in_lightnings_barrier(stack) else "")
 
 
 def in_launcher(stack: Stack) -> bool:
@@ -146,6 +162,12 @@ def in_communication(stack: Stack, source: str = "") -> bool:
     # A lock's or a process's `wait` has a Python frame of its own, and a request's has none.
     on_request = bool(stack and is_own(stack[-1]) and _WAIT_CALL.search(source))
     return bool(c10d_call(stack)) or on_request or in_pipeline_transfer(stack)
+
+
+def in_lightnings_barrier(stack: Stack) -> bool:
+    """Around `prepare_data`, it calls its group's C++ method directly."""
+    in_file = _passes_through(stack[-1:], r"fabric/utilities/distributed\.py$")
+    return in_file and stack[-1].function in ("__exit__", "__call__")
 
 
 def in_pipeline_transfer(stack: Stack) -> bool:
@@ -173,6 +195,11 @@ def in_training_step(stack: Stack) -> bool:
     # DTensor's own autograd functions have a `forward` too.
     steps = (f for f in stack if _STEP.fullmatch(f.function) and not in_dtensor((f,)))
     return any(steps) and not in_evaluation(stack)
+
+
+def after_training(stack: Stack) -> bool:
+    """Trainer has left its loop over the epochs."""
+    return any(frame.function == "_finalize_training" for frame in stack)
 
 
 def in_backward(stack: Stack) -> bool:

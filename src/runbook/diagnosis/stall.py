@@ -103,8 +103,11 @@ def find_stall(job: JobState, timeline: Timeline) -> Stall | None:
     failed = (m for m in job.matches("cause", "echo") if m.raised and not m.raised.in_launcher)
     heard = {*waiting, *busy, *finished} | ranks_of(job.all(Issued)) | ranks_of(failed)
     steps = [step for step in job.all(Progress) if not before(began, step)]
+    first = earliest([wait for wait in held if wait.op] or held or waits)
+    if first.rank in waiting and not first.stack:
+        first = _placed(first, waiting[first.rank])
     return Stall(
-        first=earliest([wait for wait in held if wait.op] or held or waits),
+        first=first,
         began=began,
         waiting=waiting,
         unranked=[wait for wait in waits if wait.rank is None],

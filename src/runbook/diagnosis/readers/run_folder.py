@@ -24,7 +24,9 @@ UNHARMED = ("finished", "running", "not started")
 ECHOES = (*GAVE_UP, *SIGNALLED)
 SEEN_WITHIN_S = 1  # a node notices a rank's death a little after its peers do
 LONG_WAIT_S = 10  # in a job that did not end by itself, a shorter wait is no stall
-UNRECORDED = ("", "send", "recv", "new_group", "destroy_process_group")  # by the Flight Recorder
+# By the Flight Recorder.
+UNRECORDED = ("", "send", "recv", "new_group", "monitored_barrier", "destroy_process_group")
+OF_ALL_RANKS = (stacks.in_teardown, stacks.in_lightnings_barrier)  # unrecorded, and wait for all
 GROWN = 1000  # times its first value: such a loss was exploding before it overflowed
 # How faulthandler, or the lack of any word, names a signal.
 SIGNALS = {
@@ -353,8 +355,8 @@ def _positions(run: Run, one_died: bool, signatures: Sequence[Signature]) -> Ite
             wait.awaited = run.awaited.get(rank.number)
             wait.handling = _handled(run, rank, signatures) if stalled else None
             yield from wait.handling.matches if wait.handling else ()
-        elif stacks.in_teardown(rank.stack):  # under NCCL it waits for all that have not come
-            wait.awaited = frozenset(r.number for r in run.ranks if not stacks.in_teardown(r.stack))
+        elif is_in := next((is_in for is_in in OF_ALL_RANKS if is_in(rank.stack)), None):
+            wait.awaited = frozenset(r.number for r in run.ranks if not is_in(r.stack))
         if stalled:
             wait.ended = "timeout" if rank.ending == "timed out" else "not yet"
         yield wait

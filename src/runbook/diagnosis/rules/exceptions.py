@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
 from runbook.diagnosis.model import (
     CUT_OFF,
@@ -86,7 +87,8 @@ def _from_exception(job: Job, group: Sequence[Raised]) -> Candidate:
     others_waited = blame.others_waited(job, failed)
     trained = bool(job.state.all(Progress))
     if CODING_ERRORS.fullmatch(kind) and not (trained or job.timeline.timeouts):
-        others_waited = others_waited and job.state.recording is not None
+        passed = any(stacks.is_further_down(w.stack, first.stack) for w in job.state.all(Wait))
+        others_waited = others_waited and (passed or job.state.recording is not None)
     # In a step the ranks keep pace. Before the first, the job ends when the quickest one fails.
     if trained:
         by_chance = len(named) > 1 and blame.were_cut_short(job, named)
@@ -94,7 +96,7 @@ def _from_exception(job: Job, group: Sequence[Raised]) -> Candidate:
         by_chance = not (job.state.peers_finished or blame.are_whole_nodes(job, named))
     singled_out = named and job.state.visible - named and not by_chance
     if (others_waited or singled_out or blame.accused(job, group)) and not first.in_launcher:
-        who = name_ranks(named or failed) if named or failed else "a rank"
+        who = name_ranks(named or failed) if named or failed else "a rank that gave no number"
         page, reason = "rank-crash", f"The first to fail was {who}, with {kind}."
         reason += " The other errors are its echoes." if others_waited else ""
     else:

@@ -64,6 +64,8 @@ def stuck_making_a_group(job: Job) -> Iterator[Candidate]:
     if not creating or (stall and (stall.late or (stall.silent and len(creating) == len(waits)))):
         return
     first = earliest(creating)
+    # A test that all ranks pass on one side or the other is no rank's fault.
+    others_train = any(stacks.in_training_step(wait.stack) for wait in waits)
     who = name_ranks(ranks_of(creating)).capitalize() if ranks_of(creating) else "A rank"
     yield Candidate(
         "group-order",
@@ -71,6 +73,7 @@ def stuck_making_a_group(job: Job) -> Iterator[Candidate]:
         Basis.COMPARISON,
         f"{who} waited in `new_group`, for a call that the others did not make alike.",
         [shown(first), first.evidence],
+        ranks_of(wait for wait in creating if wait.rank_test) if others_train else (),
         event=first,
         ends_job=True,
         location=stacks.location(first.stack),

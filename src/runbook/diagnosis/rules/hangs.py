@@ -42,7 +42,8 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
         reason = f"Only {name_ranks(savers)} went into the save, without {name_ranks(others)}."
         evidence = [shown(e) for r in (min(savers), min(others)) if (e := position(stall, r))]
         saving = stall.waiting[min(savers)]
-        evidence[1:1] = filter(None, [saving.quote(stacks.save_frame(saving.stack))])
+        calls = [stacks.save_frame(saving.stack), *stacks.own_frames(saving.stack)[-2:-1]]
+        evidence[1:1] = filter(None, map(saving.quote, calls))
         evidence += [hint.evidence for hint in hints[:1]]
         rest = [stall.waiting[rank] for rank in others if rank in stall.waiting]
         if not saving.rank_test and any(map(is_optional, rest)):
@@ -159,7 +160,9 @@ def at_different_lines(job: Job) -> Iterator[Candidate]:
         culprits = set()
     page, reason = "collective-mismatch", f"{_describe(odd).capitalize()}, and {_describe(main)}."
     # Rank 0 gets the odd batch more often than it lacks one, and has jobs of its own.
-    own_job = culprits == {0} and odd[0].rank_test is None
+    # Under a trainer its callbacks decide, and the script shows no test.
+    unseen = odd[0].rank_test is None or stacks.after_training(odd[0].stack)
+    own_job = culprits == {0} and unseen
     trains_alone = odd_trains and not main_trains and not odd[0].rank_test
     if main_trains and _is_past_the_loop(odd[0], main[0]) and not own_job:
         page, reason = "final-step-timeout", f"{reason} The former had run out of batches."
@@ -247,6 +250,7 @@ def _kind_of_call(wait: Wait) -> str | None:
     """The variant of collective-mismatch for a call that only some ranks made."""
     stack, sharded = wait.stack, stacks.in_sharded_module(wait.stack)
     kinds = {
+        "stopped-alone": stacks.after_training(stack),
         "synced-metric": stacks.in_metric_sync(stack),
         "distributed-checkpoint": stacks.in_distributed_checkpoint(stack),
         "evaluation": stacks.in_evaluation(stack) or (sharded and bool(wait.rank_test)),
@@ -264,13 +268,13 @@ def _is_past_the_loop(wait: Wait, training: Wait) -> bool:
     if _is_before_the_loop(wait, training):
         return False
     places = (stacks.in_barrier, stacks.in_save, stacks.in_evaluation, stacks.in_teardown)
-    return any(is_in(wait.stack) for is_in in places) and not is_optional(wait)
+    is_past = any(is_in(wait.stack) for is_in in (*places, stacks.after_training))
+    return is_past and not is_optional(wait)
 
 
 def _is_before_the_loop(wait: Wait, training: Wait) -> bool:
     """Whether the script shows it further up, and no loop leads from the training back to it."""
-    pairs = zip(stacks.own_frames(wait.stack), stacks.own_frames(training.stack), strict=False)
-    further_up = next((a.line < b.line for a, b in pairs if a != b), False)
+    further_up = stacks.is_further_down(training.stack, wait.stack)
     return further_up and bool(training.loops) and not {*wait.loops} & {*training.loops}
 
 

@@ -48,7 +48,7 @@ def undecided(job: Job) -> Iterator[Candidate]:
     else:
         why = "Those that wait are usually the victims, and the input does not show of what."
     reason = f"{who} {did} in {stall.first.call}. {why}"
-    evidence = [stall.first.evidence, *([stall.first.frame] if stall.first.frame else [])]
+    evidence = [stall.first.evidence, *filter(None, [stall.first.frame])]
     candidate = from_stall(stall, "collective-timeout", "likely", reason, evidence)
     candidate.basis, candidate.check = Basis.TIMEOUT, GET_THE_DUMPS if not job.state.hang else ""
     if job.state.inspection and stall.silent:

@@ -61,9 +61,9 @@ def shown(event: Event) -> Evidence:
 
 
 def shown_apart(wait: Wait, other: Wait) -> list[Evidence]:
-    """The user's line at which the wait's stack parts from the other's, and then its innermost."""
-    parting = wait.quote(stacks.parting(wait.stack, other.stack))
-    return [*filter(None, [parting]), shown(wait)]
+    """The frames that set the wait's stack apart from the other's, and the user's innermost."""
+    frames = stacks.apart(wait.stack, other.stack)[:2]
+    return [*filter(None, map(wait.quote, frames)), shown(wait)]
 
 
 def odd_ones_out(stall: Stall) -> tuple[int, ...]:

@@ -109,6 +109,8 @@ def as_collective(script: Script, call: ast.Call, passed: Roles) -> Collective |
     method = last_name(call)
     if method in ("log", "log_dict"):
         return Collective("sync_dist") if _syncs_log(script, call) else None
+    if method == "generate" and script.constants(argument(call, "synced_gpus")) == {True}:
+        return Collective("generate")
     if method == "backward" and script.mentions(DATA_PARALLEL):
         return None if _is_under_no_sync(script, call) else Collective("backward")
     if forward := _forward(script, call, passed):
@@ -126,6 +128,12 @@ def as_collective(script: Script, call: ast.Call, passed: Roles) -> Collective |
     if WRAPPER.fullmatch(script.name(call)) and not script.helper(call):
         return Collective(short, group=_wrapper_group(script, call))
     return None
+
+
+def as_property(script: Script, node: ast.Attribute) -> Collective | None:
+    """The collective that reading a property makes."""
+    broadcasts = node.attr == "log_dir" and role(script, node.value, {}) == "lightning"
+    return Collective("broadcast") if broadcasts else None
 
 
 def _is_under_no_sync(script: Script, call: ast.Call) -> bool:

@@ -11,7 +11,7 @@ from runbook.preflight.parsers.python import Function, Scope, argument, argument
 
 MAX_STEPS = 12  # from a loop back to its dataset
 # Functions whose length goes with that of their first argument, and the same for methods.
-WRAPPERS = re.compile(r"enumerate|tqdm|iter|list|sorted|len|\w*DataLoader|WebLoader")
+WRAPPERS = re.compile(r"enumerate|tqdm|iter|list|sorted|len|\w*DataLoader|WebLoader|ConcatDataset")
 METHODS = ("map", "filter", "shuffle", "with_format", "decode", "to_tuple", "batched", "readlines")
 WORLD_SIZE = re.compile(r"(?i)world|num_(processes|replicas|gpus|ranks)")
 # Signs that the shares were made equal, or that a share never ends.

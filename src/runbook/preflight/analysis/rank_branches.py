@@ -6,7 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from runbook.preflight.analysis.collectives import DISTRIBUTED, Collective, as_collective
+from runbook.preflight.analysis.collectives import (
+    DISTRIBUTED,
+    Collective,
+    as_collective,
+    as_property,
+)
 from runbook.preflight.analysis.control_flow import control_flow, exits_cleanly, fails
 from runbook.preflight.analysis.rank_values import (
     ALL_RANKS,
@@ -57,11 +62,11 @@ class PartialCall:
     """A collective that only some ranks reach."""
 
     collective: Collective
-    call: ast.Call
+    call: ast.Call | ast.Attribute  # or the property that makes it
     holder: Scope  # the function that the call is in
     ranks: Ranks
     why: str
-    site: ast.Call  # where to report it: the call itself, or that of the helper that makes it
+    site: ast.Call | ast.Attribute  # where to report it: the call, or that of its helper
     script: Script | None  # holds the site; None if the call may match another but is not reported
 
 
@@ -141,9 +146,8 @@ class Interpreter:
         key = (scope, at.ranks, flags, *at.bound.items(), *at.roles.items())
         if key not in self._known:
             self._known[key] = []  # ends a recursion
-            for name in map(last_name, getattr(scope, "decorator_list", [])):
-                if name in MAIN_ONLY:
-                    at = replace(at, ranks=at.ranks & {0}, why=f"because of `@{name}`")
+            if why := _why_on_one_rank(at.script, scope):
+                at = replace(at, ranks=at.ranks & {0}, why=why)
             self._block(scope.body, at, trace := Trace())
             self._known[key] = _unmatched(trace.reached)
         return self._known[key]
@@ -189,6 +193,8 @@ class Interpreter:
             trace.jumps.append((node, at))
         elif isinstance(node, ast.Call):
             trace.reached += self._call(node, at) + self._callbacks(node, at)
+        elif isinstance(node, ast.Attribute) and (op := as_property(at.script, node)):
+            trace.reached += _reach(op, node, at)
         leaves = isinstance(node, ast.Break | ast.Continue | ast.Return)
         return replace(at, ranks=NO_RANKS) if leaves or exits_cleanly(at.script, node) else at
 
@@ -274,11 +280,7 @@ class Interpreter:
         helper = at.script.helper(call)
         is_own = helper and helper[0] is at.script
         if not is_own and (op := as_collective(at.script, call, at.roles)):
-            script = None if _may_be_sound(op, at) else at.script
-            reached = PartialCall(
-                op, call, at.script.scopes(call)[0], at.ranks, at.why, call, script
-            )
-            return [] if at.ranks == ALL_RANKS else [reached]
+            return _reach(op, call, at)
         if not helper or at.depth >= MAX_DEPTH:
             return []
         source, function = helper
@@ -294,6 +296,23 @@ class Interpreter:
             else replace(one, site=call, script=at.script, why=one.why or at.why)
             for one in self.function(function, inner)
         ]
+
+
+def _reach(op: Collective, call: ast.Call | ast.Attribute, at: State) -> list[PartialCall]:
+    if at.ranks == ALL_RANKS:
+        return []
+    script = None if _may_be_sound(op, at) else at.script
+    return [PartialCall(op, call, at.script.scopes(call)[0], at.ranks, at.why, call, script)]
+
+
+def _why_on_one_rank(script: Script, scope: Scope) -> str | None:
+    for name in map(last_name, getattr(scope, "decorator_list", [])):
+        if name in MAIN_ONLY:
+            return f"because of `@{name}`"
+    bases = map(last_name, getattr(script.owner(scope), "bases", []))
+    if getattr(scope, "name", "") == "prepare_data" and any("Lightning" in base for base in bases):
+        return "because Lightning calls `prepare_data` once on each node"
+    return None
 
 
 def _is_endless(loop: ast.stmt) -> bool:

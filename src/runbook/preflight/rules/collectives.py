@@ -19,9 +19,10 @@ def partial_collective(script: Script) -> Iterator[Problem]:
         dist.all_reduce(loss)
     ```
 
-    It may stand under a rank test, in its `else`, or after only some ranks return, break or exit.
-    Logging on rank 0 passes. So do the same collective on both sides of the test, and "rank 0
-    first" between two barriers, and an endless loop in which the other ranks take rank 0's orders.
+    It may stand under a rank test, in its `else`, after only some ranks return, break or exit, or
+    in Lightning's `prepare_data`. Logging on rank 0 passes. So do the same collective on both sides
+    of the test, and "rank 0 first" between two barriers, and an endless loop in which the other
+    ranks take rank 0's orders.
 
     These hold collectives too, and count:
 
@@ -29,7 +30,8 @@ def partial_collective(script: Script) -> Iterator[Problem]:
     - a forward under FSDP or ZeRO-3, or under `parallelize_module` by a part of its group
     - a forward under DDP, if the model shows buffers, such as BatchNorm's, and the others go on to
       a barrier or another collective before their next forward
-    - Lightning's `test`, `all_gather` and `log(sync_dist=True)`, and torchmetrics' `compute`
+    - Lightning's `test`, `all_gather`, `log(sync_dist=True)` and `trainer.log_dir`
+    - torchmetrics' `compute`, and `generate(synced_gpus=True)`
     - a call named like a collective, such as `utils.barrier()`, whose source is out of sight
     - wrapping a model in DDP, `new_group`, and on rank 0 alone, a mesh's collective
     - `full_tensor()` and `redistribute()`, marked `if-sharded` under a test of the tensor's type
@@ -80,7 +82,7 @@ def partial_save(script: Script) -> Iterator[Problem]:
 
 
 def _describe(partial: PartialCall) -> str:
-    what = quote(ast.unparse(partial.call.func))
+    what, helper = (quote(ast.unparse(getattr(n, "func", n))) for n in (partial.call, partial.site))
     if partial.site is not partial.call:
-        what += f", inside {quote(ast.unparse(partial.site.func))},"
+        what += f", inside {helper},"
     return f"{what} is reached by only some ranks, {partial.why}."

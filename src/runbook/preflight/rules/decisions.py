@@ -28,6 +28,12 @@ AGREE = (
     "Put the answer in a tensor, `all_reduce` it with `ReduceOp.MAX` on every rank, and test the"
     " result."
 )
+SAME_STEPS = (
+    "Run the same number of steps on every rank, or `all_reduce` a flag in each step and stop when"
+    " any rank has run out."
+)
+LOADER_HOOKS = ("train_dataloader", "get_train_dataloader")
+FIXED_STEPS = r"limit_train_batches"
 # Flags by which a callback steers the loop of Trainer or Lightning. Neither shares them.
 CONTROL = re.compile(
     r"control\.should_(training_stop|epoch_stop|evaluate|log)|(self\.)?trainer\.should_stop"
@@ -167,8 +173,8 @@ def uneven_loop(script: Script) -> Iterator[Problem]:
     It knows a slice or a remainder by rank, a file named by rank, `array_split`, `shard`,
     `split_dataset_by_node`, `split_between_processes` and WebDataset's `split_by_node`, also inside
     a generator, a sampler or an `IterableDataset`, and through a helper that packs the items into
-    batches. Shares that are equal by luck are flagged too, since another world size makes them
-    uneven.
+    batches. The loop may be Lightning's or Trainer's, over what your `train_dataloader` returns.
+    Shares that are equal by luck are flagged too, since another world size makes them uneven.
 
     It passes with a `break` in the loop, under `Join` or `no_sync`, with a `DistributedSampler` or
     a prepared loader, and where the items are padded or trimmed by the world size.
@@ -181,15 +187,25 @@ def uneven_loop(script: Script) -> Iterator[Problem]:
         iterable, loop = end
         split = uneven_split(script, iterable)
         if split and (site := awaited(control_flow(script).made(*loop.body))):
-            yield _problem(
-                script,
-                node,
-                site,
-                f"Each rank loops over its own share, from {quote(ast.unparse(split))}. If one"
-                f" share is shorter, the other ranks wait at {_name(site)}.",
-                "Run the same number of steps on every rank, or `all_reduce` a flag in each step"
-                " and stop when any rank has run out.",
-            )
+            yield _problem(script, node, site, _uneven(split, _name(site)), SAME_STEPS)
+    yield from _uneven_loaders(script)
+
+
+def _uneven_loaders(script: Script) -> Iterator[Problem]:
+    """Lightning and Trainer loop over what these methods return."""
+    for function, loaders in script.returns.items():
+        if getattr(function, "name", "") in LOADER_HOOKS and not script.mentions(FIXED_STEPS):
+            for loader in loaders:
+                if split := uneven_split(script, loader):
+                    message = _uneven(split, "the trainer's next `backward`")
+                    yield Problem(script.location(loader), message, SAME_STEPS)
+
+
+def _uneven(split: ast.expr, call: str) -> str:
+    return (
+        f"Each rank loops over its own share, from {quote(ast.unparse(split))}. If one share is"
+        f" shorter, the other ranks wait at {call}."
+    )
 
 
 def _runs_out(script: Script, node: ast.AST) -> tuple[ast.expr, Loop] | None:

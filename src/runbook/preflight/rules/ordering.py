@@ -223,8 +223,13 @@ def _all_wait(script: Script, call: ast.Call, following: ast.Call) -> bool:
         and script.parents[_statement(script, following)] is holder
         and peer is not None
         and any(mentions_rank(script, one) for one in (peer, *script.passed(peer)))
-        and _every_rank_reaches(script, statement)
+        and _every_rank_reaches(script, statement, in_a_ring=_wraps_around(peer))
     )
+
+
+def _wraps_around(peer: ast.expr) -> bool:
+    """As `(rank + 1) % size` does. A pipeline has ends, which a caller out of sight may spare."""
+    return isinstance(peer, ast.BinOp) and isinstance(peer.op, ast.Mod)
 
 
 def _sides(test: ast.If) -> list[list[ast.stmt]]:
@@ -244,7 +249,9 @@ def _transfers(script: Script, block: list[ast.stmt]) -> list[ast.Call]:
     ]
 
 
-def _every_rank_reaches(script: Script, node: ast.AST, depth: int = 0) -> bool:
+def _every_rank_reaches(
+    script: Script, node: ast.AST, depth: int = 0, in_a_ring: bool = False
+) -> bool:
     for outer in script.ancestors(node):
         if isinstance(outer, ast.Match):
             return False
@@ -256,9 +263,10 @@ def _every_rank_reaches(script: Script, node: ast.AST, depth: int = 0) -> bool:
             if any(isinstance(n, ast.Return) and n is not outer.body[-1] for n in ast.walk(outer)):
                 return False
             if calls := script.callers.get(outer, [])[:MAX_VALUES]:
-                reach = (_every_rank_reaches(script, call, depth + 1) for call in calls)
+                reach = (_every_rank_reaches(script, call, depth + 1, in_a_ring) for call in calls)
                 return depth < MAX_DEPTH and all(reach)
-            return outer.name == "main" or script.mentions(rf"spawn\(\s*{outer.name}\b")
+            spawned = script.mentions(rf"spawn\(\s*{outer.name}\b")
+            return in_a_ring or outer.name == "main" or spawned
     return True
 
 

@@ -43,7 +43,7 @@ def _by_job_id(logs: Sequence[Log]) -> list[list[Log]]:
         named = _JOB_ID.search(log.file)
         groups[next(filter(None, named.groups())) if named else ""].append(log)
     unnamed = groups.pop("", [])
-    if len(groups) < 2:
+    if len(groups) < 2 or "0" in groups:  # no job is 0, so those numbers count nodes or tasks
         return [list(logs)]
     # A file with no id cannot be placed, so it goes with the newest job.
     *older, newest = (groups[job] for job in sorted(groups, key=lambda job: (len(job), job)))
