@@ -25,6 +25,7 @@ from diagnosis.samples import (
 )
 
 LAUNCH = "W0312 Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
+PEER_LEFT = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by peer [10.0.0.1]:31"
 TEAM_PAGE = """\
 ---
 title: The licence server is down
@@ -754,9 +755,10 @@ def test_an_undecided_timeout_quotes_the_line_that_its_watchdog_names():
     ("line", "expected"), [(45, ("rank-crash", [0])), (30, ("script-error", []))]
 )
 def test_a_coding_error_is_one_ranks_if_the_others_got_past_its_line(line, expected):
-    left = "RuntimeError: [gloo/transport/tcp/pair.cc:598] Connection closed by peer [10.0.0.1]:31"
     log = traceback(0, "AttributeError: no stage", "<module>").replace('"train', '"/app/train')
-    assert answer(log + "".join(stack(r, BARRIER_CALL, left, line) for r in (1, 2))) == expected
+    assert (
+        answer(log + "".join(stack(r, BARRIER_CALL, PEER_LEFT, line) for r in (1, 2))) == expected
+    )
 
 
 def test_logs_numbered_from_zero_are_the_nodes_of_one_job(tmp_path):
@@ -770,3 +772,20 @@ def test_a_group_that_one_rank_makes_under_a_test_is_that_ranks_fault(tmp_path):
     making = stack(0, (BARRIER_CALL[0], "new_group"), line=3)
     (tmp_path / "job.log").write_text(making + stack(1, BACKWARD, line=1))
     assert answer(tmp_path / "job.log") == ("group-order", [0])
+
+
+def test_a_launcher_that_is_stopped_from_outside_names_a_silent_rank_by_its_signal():
+    stops = "".join(f"W0312 Sending process {900 + n} closing signal SIGTERM\n" for n in range(3))
+    assert answer(stack(0, BACKWARD) + stack(1, BACKWARD) + stops) == ("slow-rank", [2])
+
+
+@pytest.mark.parametrize(("timed_out", "culprits"), [((0, 1), [2]), ((1,), [])])
+def test_a_rank_that_finds_the_others_gone_at_their_line_came_late(timed_out, culprits):
+    log = "".join(stack(r, BARRIER_CALL, None if r in timed_out else PEER_LEFT) for r in range(3))
+    assert answer(log) == ("slow-rank", culprits)
+
+
+def test_a_file_that_only_other_ranks_than_0_miss_may_be_half_saved():
+    log = traceback(1, "FileNotFoundError: [Errno 2] No such file or directory: 'last.pt'")
+    findings = diagnose(Pasted(log + stack(0, BACKWARD, PEER_LEFT))).findings
+    assert [finding.id for finding in findings] == ["rank-crash", "save-race"]

@@ -675,6 +675,29 @@ def profile(layers, x):
 """
 
 CASES["uneven-loop"] = """
+class Stream(IterableDataset):
+    def __init__(self, shards):
+        self.shards = shards
+    def __iter__(self):
+        for shard in self.shards:
+            yield from read(shard)
+for batch in DataLoader(Stream(files[dist.get_rank()::world_size])):  # !
+    dist.all_reduce(batch)
+for batch in DataLoader(Stream(files)):
+    dist.all_reduce(batch)
+---
+def again(rows):
+    for row in rows:
+        yield row
+class Loop:
+    def run(self):
+        self.rows = again(self.rows)
+        self.loader = DataLoader(data, sampler=self.loader)
+        for row in self.rows:
+            dist.all_reduce(row)
+        for row in self.loader:
+            dist.all_reduce(row)
+---
 class ByFile(Trainer):
     def get_train_dataloader(self):
         mine = self.files[dist.get_rank()::world_size]

@@ -32,11 +32,14 @@ def exception(job: Job) -> Iterator[Candidate]:
     kinds: dict[str, list[Raised]] = defaultdict(list)
     for raised in _unexplained(job, ("cause", "echo")):
         kinds[raised.links[-1].type].append(raised)
-    for group in kinds.values():
+    for kind, group in kinds.items():
         standing = [raised for raised in group if not job.timeline.outlived(raised)]
         candidate = _from_exception(job, standing or group)
         candidate.outlived = not standing
         yield candidate
+        if kind == "FileNotFoundError" and standing and 0 in blame.victims(job) - ranks_of(group):
+            reason = "Rank 0 did not miss that file, and may not have finished writing it."
+            yield Candidate("save-race", "possible", Basis.HINT, reason)
 
 
 @rule()
@@ -96,8 +99,8 @@ def _from_exception(job: Job, group: Sequence[Raised]) -> Candidate:
         by_chance = not (job.state.peers_finished or blame.are_whole_nodes(job, named))
     singled_out = named and job.state.visible - named and not by_chance
     if (others_waited or singled_out or blame.accused(job, group)) and not first.in_launcher:
-        who = name_ranks(named or failed) if named or failed else "a rank that gave no number"
-        page, reason = "rank-crash", f"The first to fail was {who}, with {kind}."
+        who = name_ranks(named or failed).capitalize() if named or failed else "A rank"
+        page, reason = "rank-crash", f"{who} failed first, with {kind}."
         reason += " The other errors are its echoes." if others_waited else ""
     else:
         who = name_ranks(failed).capitalize() if failed else "The job"

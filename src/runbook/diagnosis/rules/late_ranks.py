@@ -42,10 +42,14 @@ def never_arrived(job: Job) -> Iterator[Candidate]:
         evidence = [each.evidence for each in late.values()][:2]
         yield from_stall(stall, "slow-rank", "likely", reason, evidence, late)
     elif late_comers := _arrived_too_late(job, stall):
-        reason = f"{name_ranks(late_comers).capitalize()} came to the same call only after the "
-        reason += "others had timed out and left."
+        # A rank that was there in time also loses its peer when that one gives up first.
+        alone, names = len(late_comers) == 1, name_ranks(late_comers)
+        reason = names.capitalize() if alone else f"At least one of {names}"
+        reason += " came to the same call only after the others had timed out and left."
         evidence = [stall.waiting[min(late_comers)].evidence]
-        yield from_stall(stall, "slow-rank", "likely", reason, evidence, late_comers)
+        yield from_stall(
+            stall, "slow-rank", "likely", reason, evidence, late_comers if alone else ()
+        )
     elif stall.silent and stall.waiting and stall.timed_out:
         yield from _silent(job, stall)
 
@@ -118,7 +122,7 @@ def _arrived_too_late(job: Job, stall: Stall) -> set[int]:
     late = {rank for rank, wait in stall.waiting.items() if wait.ended == "peer left"}
     one_place = len({stacks.place(wait.stack) for wait in stall.waits}) == 1
     whole = stall.waiting.keys() == job.state.world
-    return late if stall.timed_out and one_place and whole and len(late) == 1 else set()
+    return late if stall.timed_out and one_place and whole else set()
 
 
 def _behind(job: Job, stall: Stall) -> dict[int, Issued]:

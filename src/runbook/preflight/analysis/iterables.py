@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from runbook.preflight.analysis.control_flow import control_flow
 from runbook.preflight.analysis.rank_values import evaluate, mentions_rank, varies
-from runbook.preflight.analysis.script import Script, Value, remembered
+from runbook.preflight.analysis.script import MAX_DEPTH, Script, Value, remembered
 from runbook.preflight.parsers.python import Function, Scope, argument, arguments, dotted, last_name
 
 MAX_STEPS = 12  # from a loop back to its dataset
@@ -43,30 +43,42 @@ def sampler_of(script: Script, iterable: ast.expr) -> ast.Call | None:
     return None
 
 
-def uneven_split(script: Script, iterable: ast.expr) -> ast.expr | None:
+def uneven_split(script: Script, iterable: ast.expr, depth: int = 0) -> ast.expr | None:
     """The expression that gives each rank its own items, if nothing makes their numbers equal."""
-    for source, node in sources(script, iterable):
+    for source, node in sources(script, iterable) if depth < MAX_DEPTH else ():
         if splits(source, node):
             return None if source.scopes(node)[0] in _evening(source) else node
-        if isinstance(node, ast.Call) and (sampler := _given_sampler(node)):
-            return uneven_split(source, sampler)
-        if isinstance(node, ast.Call) and (generator := _generator(source, node)):
+        if not isinstance(node, ast.Call):
+            continue
+        if sampler := _given_sampler(node):
+            return uneven_split(source, sampler, depth + 1)
+        if (share := _passed_on(source, node)) and (
+            split := uneven_split(source, share, depth + 1)
+        ):
+            return split
+        if generator := _generator(source, node):
             return _split_in(*generator)
-        if isinstance(node, ast.Call) and (share := _regrouped(source, node)):
-            return uneven_split(source, share)
     return None
 
 
-def _regrouped(script: Script, call: ast.Call) -> ast.expr | None:
-    """The items that a helper packs into a list by looping over them, as into batches."""
+def _passed_on(script: Script, call: ast.Call) -> ast.expr | None:
+    """The argument whose items a helper or a dataset loops over, to pack or to read them."""
     helper = script.helper(call)
-    if not helper or helper[1] in _evening(helper[0]) or control_flow(script).shares(call):
+    if not helper or control_flow(script).shares(call):
         return None
-    given, nodes = arguments(call, helper[1]), [*ast.walk(helper[1])]
-    if any(isinstance(node, ast.While | ast.Break) for node in nodes):
-        return None  # it may stop at a count
-    looped = (dotted(node.iter) for node in nodes if isinstance(node, ast.For))
-    return next((given[name] for name in looped if name in given), None)
+    source, function = _generator(script, call) or helper
+    if _may_be_even(source, function) or helper[1] in _evening(helper[0]):
+        return None
+    looped = (node.iter for node in ast.walk(function) if isinstance(node, ast.For))
+    names = (dotted(each) for items in looped for each in (items, *source.assigned(items)[:1]))
+    given = arguments(call, helper[1])
+    return next((given[name] for name in names if name in given), None)
+
+
+def _may_be_even(script: Script, function: Function) -> bool:
+    """Whether it pads its items, or may go on for ever, or stop at a count."""
+    ends_itself = any(isinstance(node, ast.While | ast.Break) for node in ast.walk(function))
+    return ends_itself or function in _evening(script)
 
 
 def _source(script: Script, node: ast.expr) -> Value | None:
@@ -140,10 +152,7 @@ def _generator(script: Script, call: ast.Call) -> tuple[Script, Function] | None
 
 @remembered
 def _split_in(script: Script, generator: Function) -> ast.expr | None:
-    nodes = [*ast.walk(generator)]
-    if generator in _evening(script) or any(isinstance(n, ast.While | ast.Break) for n in nodes):
-        return None  # it may go on for ever, or stop at a count
-    for node in nodes:
+    for node in () if _may_be_even(script, generator) else ast.walk(generator):
         if isinstance(node, ast.Attribute):  # `self.files` may have been split in `__init__`
             node = next(iter(script.assigned(node)), node)
         if isinstance(node, ast.expr) and splits(script, node):

@@ -44,7 +44,7 @@ def job_state(logs: Sequence[Log], written: list[Written], writers: set[Writer])
     known = ranks_of(events) | {numbering.rank(writer) for writer in writers}
     spoke = {rank for rank in known if rank is not None}
     stated = max(log.world_size for log in logs)
-    on_node = _workers_of_the_only_launcher(written)
+    on_node = _workers_of_the_only_launcher(written, spoke)
     job.world = set(range(max(stated, max(spoke, default=-1) + 1, on_node)))
     job.world_is_stated = bool(stated or on_node)
     if len(job.world) == on_node and job.hosts:  # NCCL and torchrun may spell its name differently
@@ -183,7 +183,7 @@ def _hosts(logs: Sequence[Log], events: list[Event]) -> dict[int, str]:
     return between | known
 
 
-def _workers_of_the_only_launcher(written: list[Written]) -> int:
+def _workers_of_the_only_launcher(written: list[Written], spoke: set[int]) -> int:
     """How many processes it named, if it is the first node's. It names those that it stops."""
     launchers = {(e.moment.file, w.task, w.host) for e, w in written if isinstance(e, Signalled)}
     exits = [(event, writer) for event, writer in written if isinstance(event, Exit)]
@@ -193,7 +193,9 @@ def _workers_of_the_only_launcher(written: list[Written]) -> int:
     pids = {event.pid for event, _ in written if isinstance(event, Signalled)}
     pids |= {event.pid for event, writer in exits if writer.rank is not None and event.pid}
     several = len({writer.local for event, writer in exits if event.first}) > 1
-    return 0 if several or len(pids) > 2 * ONE_NODE or not firsts else len(pids)
+    # One that was stopped from outside has no table. The ranks' own lines then show its node.
+    is_first = bool(firsts) or (len(spoke) > 1 and max(spoke) < len(pids))
+    return len(pids) if is_first and not several and len(pids) <= 2 * ONE_NODE else 0
 
 
 def _visible(job: JobState, spoke: set[int], writers: set[Writer]) -> set[int]:
