@@ -163,3 +163,26 @@ def test_refusals_come_first(project, args, message):
     process = runbook("record", *args, cwd=project)
     assert (process.returncode, message in process.stderr) == (2, True)
     assert not (project / "runs").exists()
+
+
+def test_a_thread_that_keeps_a_rank_alive_is_reported_under_its_own_launcher(project):
+    (project / "code/train.py").write_text(
+        "import threading, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "dist.barrier()\n"
+        "threading.Thread(target=input).start()\n"
+    )
+    probe = [sys.executable, "-m", "runbook.probe", "rec", "code/train.py"]
+    env = os.environ | {"RUNBOOK_STALL_S": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    events = project / "rec/events/rank0.jsonl"
+
+    def report():
+        os.utime(project / "rec/manifest.json", (0, 0))  # the probe's heartbeat has long ended
+        said = json.loads(runbook("report", "rec", "--json", cwd=project).stdout)
+        return said["status"], [finding["id"] for finding in said["findings"]]
+
+    with subprocess.Popen(probe, cwd=project, env=env, stdin=subprocess.PIPE) as rank:
+        wait_until(lambda: events.exists() and '"thread"' in events.read_text())
+        assert report() == ("found", ["teardown"])
+        rank.communicate(b"\n")
+    assert report() == ("clean", [])

@@ -248,6 +248,8 @@ class Rank:
             return error["type"], error["message"].strip().partition("\n")[0]
         if signal:
             return signal, ""
+        if self.lingering_thread:  # under its own launcher, nothing tells of its life since
+            return "running", ""
         if self.last("exit"):
             return f"exit {self.last('exit')['code']}", ""
         return "node lost" if self.lost else "killed", ""
