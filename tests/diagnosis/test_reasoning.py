@@ -789,3 +789,9 @@ def test_a_file_that_only_other_ranks_than_0_miss_may_be_half_saved():
     log = traceback(1, "FileNotFoundError: [Errno 2] No such file or directory: 'last.pt'")
     findings = diagnose(Pasted(log + stack(0, BACKWARD, PEER_LEFT))).findings
     assert [finding.id for finding in findings] == ["rank-crash", "save-race"]
+
+
+def test_an_error_that_a_library_raised_and_caught_itself_is_no_crash():
+    odd = in_a_handler(2, "ValueError: no 16-bit weights")
+    odd = odd.replace('"train.py"', '"/venv/site-packages/transformers/trainer.py"')
+    assert answer(stack(0, BACKWARD) + stack(1, BACKWARD) + odd) == ("final-step-timeout", [2])

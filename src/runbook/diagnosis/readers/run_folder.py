@@ -353,8 +353,7 @@ def _positions(run: Run, one_died: bool, signatures: Sequence[Signature]) -> Ite
         if rank.stuck:
             wait.op, wait.seq, wait.group = rank.stuck.op, rank.stuck.seq, rank.stuck.group
             wait.awaited = run.awaited.get(rank.number)
-            wait.handling = _handled(run, rank, signatures) if stalled else None
-            yield from wait.handling.matches if wait.handling else ()
+            wait.handling = _handled(run, rank, signatures)
         elif is_in := next((is_in for is_in in OF_ALL_RANKS if is_in(rank.stack)), None):
             wait.awaited = frozenset(r.number for r in run.ranks if not is_in(r.stack))
         if stalled:

@@ -29,12 +29,18 @@ def waits_with_an_error(job: Job) -> Iterator[Candidate]:
     candidate = from_stall(stall, "rank-crash", "likely", reason + quotes.where(error), evidence)
     candidate.basis, candidate.event, candidate.culprits = Basis.EXCEPTION, error, ranks
     candidate.variant, candidate.location = "in-handler", quotes.location(error)
+    causes = (match.signature for match in error.matches if match.signature.role == "cause")
+    if known := next((each for each in causes if each.confidence != "possible"), None):
+        candidate.page, candidate.variant = known.page, known.variant
     yield candidate
 
 
 def _own_error(wait: Wait) -> Raised | None:
     """Not one that only tells of another rank, or that is no failure."""
     if not (error := wait.handling) or error.type in NO_ERRORS:
+        return None
+    # Libraries catch errors of their own in healthy jobs, as Trainer does in each ZeRO-3 save.
+    if set(stacks.own_frames(error.stack)) <= set(wait.stack):
         return None
     echoes = any(match.signature.role == "echo" for match in error.matches)
     return None if echoes or stacks.in_collective(error.stack, error.source) else error
