@@ -72,7 +72,7 @@ def library_call(stack: Stack) -> str:
 
     As in "log (lightning) > all_reduce (torch)". Empty if the line called no Python code.
     """
-    below = [f for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function)]
+    below = _library_frames(stack)
     public = [frame for frame in below if not frame.function.startswith("_")]
     ends = [frame for frame in below if frame.file.endswith("distributed_c10d.py")] or public[-1:]
     named = (f"{frame.function} ({_package(frame)})" for frame in (*below[:1], *ends[:1]))
@@ -81,8 +81,12 @@ def library_call(stack: Stack) -> str:
 
 def called(stack: Stack) -> str:
     """The library's function that the user's innermost line called, such as "full_tensor"."""
-    below = (f.function for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function))
-    return next(below, stack[-1].function)
+    return (_library_frames(stack) or stack[-1:])[0].function
+
+
+def _library_frames(stack: Stack) -> Stack:
+    """Those beneath the user's innermost line, without the wrappers."""
+    return tuple(f for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function))
 
 
 def _beneath_own_code(stack: Stack) -> Stack:
@@ -108,8 +112,7 @@ def apart(stack: Stack, other: Stack) -> Stack:
     if parted := own[len([*pairs]) :]:
         return parted
     shared = {frame.function for frame in other}
-    below = [f for f in _beneath_own_code(stack) if not _WRAPPER.fullmatch(f.function)]
-    below = [frame for frame in below if frame.function not in shared]
+    below = [frame for frame in _library_frames(stack) if frame.function not in shared]
     return (*below[:1], *below[1:][-1:])
 
 

@@ -45,16 +45,17 @@ def sampler_of(script: Script, iterable: ast.expr) -> ast.Call | None:
 
 def uneven_split(script: Script, iterable: ast.expr, depth: int = 0) -> ast.expr | None:
     """The expression that gives each rank its own items, if nothing makes their numbers equal."""
-    for source, node in sources(script, iterable) if depth < MAX_DEPTH else ():
+    if depth >= MAX_DEPTH:
+        return None
+    for source, node in sources(script, iterable):
         if splits(source, node):
             return None if source.scopes(node)[0] in _evening(source) else node
         if not isinstance(node, ast.Call):
             continue
         if sampler := _given_sampler(node):
             return uneven_split(source, sampler, depth + 1)
-        if (share := _passed_on(source, node)) and (
-            split := uneven_split(source, share, depth + 1)
-        ):
+        share = _passed_on(source, node)
+        if share and (split := uneven_split(source, share, depth + 1)):
             return split
         if generator := _generator(source, node):
             return _split_in(*generator)
@@ -152,7 +153,9 @@ def _generator(script: Script, call: ast.Call) -> tuple[Script, Function] | None
 
 @remembered
 def _split_in(script: Script, generator: Function) -> ast.expr | None:
-    for node in () if _may_be_even(script, generator) else ast.walk(generator):
+    if _may_be_even(script, generator):
+        return None
+    for node in ast.walk(generator):
         if isinstance(node, ast.Attribute):  # `self.files` may have been split in `__init__`
             node = next(iter(script.assigned(node)), node)
         if isinstance(node, ast.expr) and splits(script, node):
