@@ -795,3 +795,21 @@ def test_an_error_that_a_library_raised_and_caught_itself_is_no_crash():
     odd = in_a_handler(2, "ValueError: no 16-bit weights")
     odd = odd.replace('"train.py"', '"/venv/site-packages/transformers/trainer.py"')
     assert answer(stack(0, BACKWARD) + stack(1, BACKWARD) + odd) == ("final-step-timeout", [2])
+
+
+@pytest.mark.parametrize(("first", "may_have_hung"), [("", True), ("2025-03-12 04:10:06 ", False)])
+def test_a_stopped_job_may_have_hung_unless_its_steps_have_times(first, may_have_hung):
+    steps = "".join(f"{first}step {step} loss 0.{step}\n" for step in range(1, 4))
+    stop = "W0312 04:10:07.734 15 api.py:753] Received 15 death signal, shutting down workers\n"
+    best, *others = diagnose(Pasted(steps + stop)).findings
+    assert best.id == "preempted"
+    assert ("silent-hang" in [finding.id for finding in others]) == may_have_hung
+
+
+@pytest.mark.parametrize(
+    ("arguments", "suspect"), [("group=of[key]", "group-order"), ("", "slow-rank")]
+)
+def test_ranks_that_time_out_at_one_line_may_have_passed_it_different_groups(arguments, suspect):
+    log = "".join(stack(rank, BARRIER_CALL) for rank in range(4))
+    findings = diagnose(Pasted(log.replace("    barrier()", f"    barrier({arguments})"))).findings
+    assert [finding.id for finding in findings[:2]] == ["collective-timeout", suspect]

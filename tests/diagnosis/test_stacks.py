@@ -125,3 +125,8 @@ def test_a_loops_exit_that_a_rank_decides_alone(before, expected):
 def test_lightnings_barrier_around_prepare_data_is_a_wait(function, waits):
     inside = Frame("/venv/site-packages/lightning/fabric/utilities/distributed.py", 428, function)
     assert stacks.in_communication((Frame("train.py", 62, "<module>"), inside)) == waits
+
+
+@pytest.mark.parametrize(("file", "exiting"), [("threading.py", True), (C10D, False)])
+def test_only_pythons_own_shutdown_waits_for_threads(file, exiting):
+    assert stacks.in_exit((Frame(file, 1590, "_shutdown"),)) == exiting
