@@ -86,8 +86,12 @@ def test_deadline(owner):
     subprocess.run([sys.executable, "-c", owner.code(HANG, deadline_s=6)], env=owner.env)
     run = Run(owner.folder)
     assert run.state == "deadline"
-    assert [rank.ending for rank in run.ranks] == ["SIGTERM"] * 2
-    assert run.ranks[0].stuck.op == "barrier"
+    waiter, sleeper = run.ranks
+    assert sleeper.ending == "SIGTERM"
+    # Each node keeps its own deadline. If the sleeper's comes first, the barrier breaks.
+    assert waiter.ending in ("SIGTERM", "peer left")
+    assert waiter.stuck.op == "barrier"
+    assert [rank.ending for rank in run.before_stop.ranks] == ["running"] * 2
     owner.assert_only_left(0)
 
 
