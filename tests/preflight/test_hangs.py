@@ -713,6 +713,10 @@ with accelerator.split_between_processes(queries, apply_padding=True) as mine:
     for query in mine:
         accelerator.gather(score(query))
 ---
+with accelerator.split_between_processes(queries, apply_padding=False) as mine:
+    for query in mine:  # !
+        accelerator.gather(score(query))
+---
 def pack(rows, limit):
     batches = [[]]
     for row in rows:

@@ -130,7 +130,8 @@ def splits(script: Script, node: ast.AST) -> bool:
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
             return not counted and any(mentions_rank(script, value) for value in given)
         case ast.Call() if last_name(node) == "split_between_processes":
-            return not argument(node, "apply_padding", 1)
+            padding = argument(node, "apply_padding", 1)
+            return padding is None or script.constants(padding) == {False}
         case ast.Call():
             splitter = argument(node, "nodesplitter")
             by_node = splitter and last_name(splitter) == "split_by_node"
