@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 DAY, YEAR = 86400, 366 * 86400
 CLOCK_MARGIN_S = 2  # how far the clocks of two hosts may disagree
 CUT_OFF = "an exception"  # the type of one whose traceback ends before it is named
+GROWN = 1000  # times an earlier value: such a loss was exploding before it overflowed
 SIGABRT, SIGKILL, SIGTERM = -6, -9, -15  # as exit codes
 
 
@@ -238,15 +239,21 @@ class Progress(Event):
     done: int | None = None
     total: int | None = None
     loss: float | None = None
+    data_s: float | None = None  # the time that it took to get the batch
+    step_s: float | None = None
 
     @property
     def diverged(self) -> bool:
         return self.loss is not None and not math.isfinite(self.loss)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class NotFinite(Event):
-    """A log's first loss that was NaN or infinite. Of `Progress`, only the last few are kept."""
+    """A rank's first logged loss that was not finite. Of `Progress`, only the last few are kept."""
+
+    step: int | None
+    last_finite: Progress | None
+    sudden: bool  # it had not been growing
 
 
 @dataclass(eq=False, slots=True)

@@ -27,7 +27,6 @@ LONG_WAIT_S = 10  # in a job that did not end by itself, a shorter wait is no st
 # By the Flight Recorder.
 UNRECORDED = ("", "send", "recv", "new_group", "monitored_barrier", "destroy_process_group")
 OF_ALL_RANKS = (stacks.in_teardown, stacks.in_lightnings_barrier)  # unrecorded, and wait for all
-GROWN = 1000  # times its first value: such a loss was exploding before it overflowed
 # How faulthandler, or the lack of any word, names a signal.
 SIGNALS = {
     "killed": signal.SIGKILL,
@@ -240,7 +239,7 @@ def _divergences(run: Run) -> Iterator[Event]:
             stack, number = from_script(onset["stack"], rank.script), onset["number"]
             text = f"loss {onset['value']} at backward pass {number}"
             text += f", after {onset['previous']}" if number > 1 else ""
-            grown = abs(float(onset["previous"])) > GROWN * abs(float(onset["first"]))
+            grown = abs(float(onset["previous"])) > model.GROWN * abs(float(onset["first"]))
             at = _at(run, rank, "backward", text + _line(run, stack))
             yield model.Diverged(*at, stack=stack, number=number, sudden=not grown)
 

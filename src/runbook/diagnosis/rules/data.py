@@ -1,11 +1,11 @@
-"""Rules for what the data did to a job: ranks with unequal epochs, skipped batches and NaN."""
+"""Rules for what the data did to a job: ranks with unequal epochs, and skipped batches."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import NotFinite, Progress, Size, Skipped, before, earliest, ranks_of
+from runbook.diagnosis.model import Progress, Size, Skipped, before, ranks_of
 from runbook.diagnosis.result import Confidence, name_ranks
 from runbook.diagnosis.rules.waits import SYMPTOMS, from_stall, odd_ones_out, position, shown
 
@@ -84,29 +84,6 @@ def last_step(job: Job) -> Iterator[Candidate]:
     yield from_stall(stall, "final-step-timeout", "possible", reason, evidence)
     reason = f"{where} What usually comes next is a save."
     yield from_stall(stall, "rank0-only-save", "possible", reason, evidence)
-
-
-@rule()
-def loss_is_nan(job: Job) -> Iterator[Candidate]:
-    """The last loss that the job logged is not finite."""
-    by_writer = defaultdict(list)
-    for step in job.state.all(Progress):
-        if step.loss is not None:
-            by_writer[step.moment.file, step.rank].append(step)
-    diverged = [steps for steps in by_writer.values() if steps[-1].diverged]
-    if not diverged:
-        return
-    kept = (step for steps in diverged for step in steps if step.diverged)
-    first = earliest([*job.state.all(NotFinite), *kept])
-    said = [m for m in job.state.matches("cause") if m.signature.page == "nan-loss"]
-    lasting = any(len(steps) == 1 or steps[-2].diverged for steps in diverged)
-    yield Candidate(
-        "nan-loss",
-        "likely" if job.state.training and (lasting or job.timeline.died) else "possible",
-        Basis.COMPARISON if not job.stall else Basis.WARNING,
-        "The loss became NaN or infinite, and did not recover.",
-        [earliest([*said, first]).evidence, diverged[0][-1].evidence],
-    )
 
 
 def _disagreeing_sizes(job: Job) -> list[Size]:

@@ -1,20 +1,22 @@
-"""The rule for a job that works, but at the pace of its slowest rank."""
+"""Rules for a job that works, but at the pace of its slowest rank."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
+from statistics import median, median_low
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Grouped, JobState, Pace, ranks_of
-from runbook.diagnosis.result import name_ranks
+from runbook.diagnosis.model import Grouped, JobState, Pace, Progress, ranks_of
+from runbook.diagnosis.result import Confidence, name_ranks
 
 FEWEST_STEPS, FEWEST_SAMPLES = 5, 12
 # What a straggler must cost the others in each step. Less may be the scheduler's doing.
 LEAST_SHARE, LEAST_S = 0.25, 0.02
+COSTLY_S = 0.25  # of waiting for data, in a step of any length
 STANDARD_ERRORS = 4  # so that not one of a thousand equal ranks is named by chance
 PIPELINE_TRANSFERS = 5
+SLOWER = 5  # times the others' time for a batch. Logs give few steps, so it must be plain
 
 
 @rule()
@@ -52,6 +54,33 @@ def straggler(job: Job) -> Iterator[Candidate]:
         variant=activity.name,
         location=stacks.location(worst.stack),
         check="Read the code at that line: what makes it slower on this rank?",
+    )
+
+
+@rule()
+def slow_to_load(job: Job) -> Iterator[Candidate]:
+    """Each rank logs its time for a batch, and a few take far longer in all of the last steps."""
+    timed: dict[int, list[Progress]] = defaultdict(list)
+    for step in job.state.all(Progress):
+        if step.rank is not None and step.data_s is not None:
+            timed[step.rank].append(step)
+    times = {rank: [s.data_s or 0 for s in steps] for rank, steps in timed.items() if steps[1:]}
+    if job.timeline.died or job.state.recording or len(times) < 2:
+        return
+    usual = median_low(map(median, times.values()))
+    slow = {rank for rank, own in times.items() if min(own) >= max(SLOWER * usual, LEAST_S)}
+    if not slow:
+        return
+    worst = max(sorted(slow), key=lambda rank: median(times[rank]))
+    last, data_s = timed[worst][-1], median(times[worst])
+    if last.step_s and data_s - usual < LEAST_SHARE * last.step_s:
+        return
+    reason = f"Rank {worst} takes {data_s:.3g} s to get a batch, and the others {usual:.3g} s."
+    evidence = [last.evidence, timed[min(times.keys() - slow)][-1].evidence]
+    # With no time for the whole step, nothing shows what that costs.
+    confidence: Confidence = "likely" if last.step_s or data_s >= COSTLY_S else "possible"
+    yield Candidate(
+        "straggler", confidence, Basis.COMPARISON, reason, evidence, slow, variant="data"
     )
 
 

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from runbook.diagnosis.model import NotFinite, Progress
+from runbook.diagnosis.model import GROWN, NotFinite, Progress
 from runbook.diagnosis.readers.logs.blocks import Block
 from runbook.diagnosis.readers.logs.lines import Line
 from runbook.diagnosis.readers.logs.matching import all_lines
+from runbook.diagnosis.readers.logs.messages import RANK_IN_TEXT
 from runbook.diagnosis.readers.logs.times import moment
 
 KEPT = 12  # steps, from the end of a file
@@ -36,6 +38,11 @@ _COUNT = re.compile(
     r"|(?<![a-zA-Z])(?:[Ss]tep|[Ii]ter|[Ii]teration)['\"]?[ =:]{1,9}"
     r"(?P<only>\d{1,9})(?![\d.]).*(?:\d\.\d|\bnan\b)"
 )
+# data_time 0.412   load=412ms   Data 0.412 (0.398)
+_FIGURE = r"['\"]?[ =:]{1,9}(?P<value>\d{1,9}(?:\.\d+|(?= ?ms))) ?(?P<ms>ms)?"
+_DATA_TIME = re.compile(rf"(?i)\b(?:t_)?(?:data|load|fetch)(?:[ _]?(?:time|wait)|_s)?{_FIGURE}")
+# step_time 0.45   time: 450ms
+_STEP_TIME = re.compile(rf"(?i)(?<!data )\b(?:(?:step|iter|batch|total)[ _]?)?time{_FIGURE}")
 _NOT_FINITE = re.compile(rb"(?:nan|NaN|inf|Inf)\b")
 _REST = re.compile(rb"[^\r\n]{0,2000}")
 _PLAIN_LOSS = re.compile(rb"loss['\"]?[:=] ?\d+\.\d.*")  # 'loss': 3.9
@@ -61,9 +68,16 @@ def step_in(line: Line) -> Progress | None:
         return None
     # A validation loss is NaN in healthy jobs too, as on a split with no labels.
     loss = next((float(m["value"]) for m in losses if not _VALIDATION.search(m["name"])), None)
-    return Progress(
-        moment(line), line.at(0).evidence.text, line.rank, done=done, total=total, loss=loss
-    )
+    # After the loss, "rank" is more likely the name of a metric.
+    named = RANK_IN_TEXT.search(text, 0, losses[0].start() if losses else len(text))
+    rank = int(named[1]) if named and line.rank is None else line.rank
+    step = Progress(moment(line), line.at(0).evidence.text, rank, done=done, total=total, loss=loss)
+    step.data_s, step.step_s = _seconds(_DATA_TIME.search(text)), _seconds(_STEP_TIME.search(text))
+    return step
+
+
+def _seconds(figure: re.Match[str] | None) -> float | None:
+    return float(figure["value"]) / (1000 if figure["ms"] else 1) if figure else None
 
 
 def ends_in_steps(block: Block) -> bool:
@@ -92,13 +106,34 @@ def last_steps(block: Block) -> list[Progress]:
 
 
 def first_not_finite(blocks: Iterable[Block]) -> list[NotFinite]:
-    """The first step in these blocks whose loss is NaN or infinite, if there is one."""
+    """Where the loss first is NaN or infinite in these blocks, each rank's first such step."""
     for block in blocks:
         for hit in islice(_NOT_FINITE.finditer(block.data), TRIES):
             step = _step_between(block, *_line_around(block.data, hit.start()))
             if step and step.diverged:
-                return [NotFinite(step.moment, step.text, step.rank)]
+                start, _ = _line_around(block.data, max(hit.start() - TAIL, 0))
+                return [*_onsets(all_lines(block, start, hit.start() + TAIL))]
     return []
+
+
+def _onsets(lines: list[Line]) -> Iterator[NotFinite]:
+    finite: dict[int | None, list[Progress]] = defaultdict(list)
+    diverged = set[int | None]()
+    for step in filter(None, map(step_in, lines)):
+        if step.loss is None or step.rank in diverged:
+            continue
+        earlier = finite[step.rank]
+        if not step.diverged:
+            earlier.append(step)
+            continue
+        diverged.add(step.rank)
+        sizes = [abs(each.loss or 0) for each in earlier]
+        yield NotFinite(
+            *(step.moment, step.text, step.rank),
+            step=step.done,
+            last_finite=earlier[-1] if earlier else None,
+            sudden=bool(sizes) and sizes[-1] <= GROWN * sizes[0],
+        )
 
 
 def _line_around(data: bytes, at: int) -> tuple[int, int]:

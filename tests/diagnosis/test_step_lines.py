@@ -1,0 +1,70 @@
+"""What the ranks' own lines about their steps show when they are compared."""
+
+import pytest
+
+from runbook.diagnosis import Pasted, diagnose
+
+
+def log(line, ranks=(0, 1, 2), steps=20):
+    return "".join(f"{line(rank, step)}\n" for step in range(1, steps + 1) for rank in ranks)
+
+
+def answer(source):
+    diagnosis = diagnose(source)
+    return diagnosis.cause or diagnosis.status, diagnosis.culprit_ranks
+
+
+def nan_from(onsets, healthy=lambda step: 2.5, epoch=100):
+    def line(rank, step):
+        loss = "nan" if step >= onsets[rank] else f"{healthy(step):.3f}"
+        return f"12:00:{step:02} INFO rank {rank} step {(step - 1) % epoch + 1} loss {loss}"
+
+    return line
+
+
+@pytest.mark.parametrize(
+    ("line", "culprits"),
+    [
+        (nan_from([8, 7, 8]), [1]),
+        (nan_from([8, 9, 7]), [2]),
+        (nan_from([8, 8, 7], epoch=7), [2]),
+        (nan_from([7, 7, 7]), []),
+        (nan_from([8, 7, 8], healthy=lambda step: 100.0**step), []),
+    ],
+    ids=["one first", "one by one", "at an epoch's end", "all at once", "exploding"],
+)
+def test_the_rank_whose_loss_is_nan_a_step_early_is_named(line, culprits, tmp_path):
+    assert answer(Pasted(log(line))) == ("nan-loss", culprits)
+    for rank in range(3):
+        (tmp_path / f"worker{rank}.log").write_text(log(line, [rank]))
+    assert answer(tmp_path) == ("nan-loss", culprits)
+
+
+def test_a_metric_called_rank_is_no_rank():
+    steps = log(lambda _, step: f"step {step} loss {'nan' if step > 5 else 2.5} rank {step}", [0])
+    assert list(diagnose(Pasted(steps)).ranks) == []
+
+
+@pytest.mark.parametrize(
+    ("form", "slow", "quick", "expected"),
+    [
+        ("data_time {} step_time 0.50", 0.45, 0.004, ("straggler", [1])),
+        ("data={}ms", 450, 4, ("straggler", [1])),
+        ("data_time {} step_time 9.00", 0.45, 0.004, ("clean", [])),
+        ("data_time {} step_time 0.50", 0.45, 0.3, ("clean", [])),
+        ("data_time {}", 0.009, 0.001, ("clean", [])),
+        ("data_time {}", 0.05, 0.001, ("unknown", [])),
+    ],
+)
+def test_a_rank_that_logs_a_long_wait_for_data_is_a_straggler(form, slow, quick, expected):
+    def line(rank, step):
+        return f"[rank{rank}]: step {step} loss 2.5 {form.format(slow if rank == 1 else quick)}"
+
+    assert answer(Pasted(log(line))) == expected
+
+
+def test_one_slow_batch_makes_no_straggler():
+    def line(rank, step):
+        return f"rank {rank} step {step} loss 2.5 data_time {3 if (rank, step) == (1, 20) else 0.1}"
+
+    assert answer(Pasted(log(line))) == ("clean", [])
