@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -107,9 +107,7 @@ def place(stack: Stack) -> tuple[tuple[str, int], ...]:
 def apart(stack: Stack, other: Stack) -> Stack:
     """The user's frames from where two stacks part. If only a library's differ, the first and the
     last function of those that the other is not in."""
-    own, theirs = own_frames(stack), own_frames(other)
-    pairs = takewhile(lambda pair: pair[0][1:] == pair[1][1:], zip(own, theirs, strict=False))
-    if parted := own[len([*pairs]) :]:
+    if parted := _from_the_parting(stack, other):
         return parted
     shared = {frame.function for frame in other}
     below = [frame for frame in _library_frames(stack) if frame.function not in shared]
@@ -118,9 +116,15 @@ def apart(stack: Stack, other: Stack) -> Stack:
 
 def is_further_down(stack: Stack, other: Stack) -> bool:
     """Whether the two part in one function of the user's, with this one at a later line."""
-    pairs = zip(own_frames(stack), own_frames(other), strict=False)
-    parted = ((mine, theirs) for mine, theirs in pairs if mine != theirs)
-    return any(a.function == b.function and a.line > b.line for a, b in islice(parted, 1))
+    pairs = zip(_from_the_parting(stack, other)[:1], _from_the_parting(other, stack), strict=False)
+    return any(a.function == b.function and a.line > b.line for a, b in pairs)
+
+
+def _from_the_parting(stack: Stack, other: Stack) -> Stack:
+    """The user's frames from the first that differs. A file's path may differ between nodes."""
+    own, theirs = own_frames(stack), own_frames(other)
+    shared = takewhile(lambda pair: pair[0][1:] == pair[1][1:], zip(own, theirs, strict=False))
+    return own[len([*shared]) :]
 
 
 def phase(stack: Stack) -> str:

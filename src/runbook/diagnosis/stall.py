@@ -50,6 +50,11 @@ class Stall:
     def timed_out(self) -> bool:
         return any(wait.ended == "timeout" for wait in self.waits)
 
+    @property
+    def at_one_line(self) -> bool:
+        """Whether nothing shows two waits at different places in the program."""
+        return len({stacks.place(wait.stack) for wait in self.waits}) == 1
+
     @cached_property
     def awaited(self) -> set[int] | None:
         """The ranks that some other waits for. None unless every wait tells."""

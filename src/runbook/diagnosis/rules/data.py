@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
 from runbook.diagnosis.model import Progress, Size, Skipped, before, ranks_of
 from runbook.diagnosis.result import Confidence, name_ranks
@@ -52,7 +51,7 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
     if odd or stall.finished:
         fits = bool(skipped) and skipped <= odd | stall.finished.keys()
     else:  # of two ranks, neither is the odd one
-        fits = len(skipped) == 1 and len({stacks.place(wait.stack) for wait in stall.waits}) > 1
+        fits = len(skipped) == 1 and not stall.at_one_line
     just_now = any(job.timeline.steps_after(skip) == 0 for skip in skips)
     nobody_missing = len(stall.waiting) > 1 and not stall.silent
     sure = fits or (just_now and nobody_missing and bool(skipped) != bool(odd))

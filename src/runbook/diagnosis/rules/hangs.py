@@ -91,8 +91,7 @@ def aborted_on_a_size(job: Job) -> Iterator[Candidate]:
     if not stall or not sizes_clashed(job) or len(stall.waiting) < 2:
         return
     aborted = job.state.world - stall.waiting.keys()
-    together = len({stacks.place(wait.stack) for wait in stall.waits}) == 1
-    if len(aborted) == 1 and together and stacks.in_training_step(stall.waits[0].stack):
+    if len(aborted) == 1 and stall.at_one_line and stacks.in_training_step(stall.waits[0].stack):
         reason = f"The others were in one training step, without {name_ranks(aborted)}."
         evidence = [shown(stall.waits[0])]
         yield from_stall(stall, "collective-mismatch", "likely", reason, evidence, aborted)

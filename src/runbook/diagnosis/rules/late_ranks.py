@@ -120,9 +120,8 @@ def all_wait_for_workers(job: Job) -> Iterator[Candidate]:
 def _arrived_too_late(job: Job, stall: Stall) -> set[int]:
     """Had all ranks been in one call together, it would have finished."""
     late = {rank for rank, wait in stall.waiting.items() if wait.ended == "peer left"}
-    one_place = len({stacks.place(wait.stack) for wait in stall.waits}) == 1
     whole = stall.waiting.keys() == job.state.world
-    return late if stall.timed_out and one_place and whole else set()
+    return late if stall.timed_out and stall.at_one_line and whole else set()
 
 
 def _behind(job: Job, stall: Stall) -> dict[int, Issued]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
 from runbook.diagnosis.model import Progress
 from runbook.diagnosis.result import name_ranks
@@ -64,8 +63,7 @@ def _usual_suspects(stall: Stall, world: set[int]) -> tuple[str, ...]:
         return "network-interface", "slow-rank", "device-id"
     if operation(first) in ONE_TO_ONE:
         return "slow-rank", "p2p-deadlock", "collective-mismatch"
-    places = {stacks.place(wait.stack) for wait in stall.waits if wait.stack}
-    if stall.waiting.keys() == world and len(places) == 1 and "group" in first.source:
+    if stall.waiting.keys() == world and stall.at_one_line and "group" in first.source:
         return "group-order", "collective-mismatch"  # one line, but perhaps not one call
     if any(part in operation(first) for part in SHARDED):
         if set(stall.waiting) == {0}:
