@@ -32,14 +32,21 @@ def exception(job: Job) -> Iterator[Candidate]:
     kinds: dict[str, list[Raised]] = defaultdict(list)
     for raised in _unexplained(job, ("cause", "echo")):
         kinds[raised.links[-1].type].append(raised)
-    for kind, group in kinds.items():
+    for group in kinds.values():
         standing = [raised for raised in group if not job.timeline.outlived(raised)]
         candidate = _from_exception(job, standing or group)
         candidate.outlived = not standing
         yield candidate
-        if kind == "FileNotFoundError" and standing and 0 in blame.victims(job) - ranks_of(group):
-            reason = "Rank 0 did not miss that file, and may not have finished writing it."
-            yield Candidate("save-race", "possible", Basis.HINT, reason)
+
+
+@rule()
+def read_too_early(job: Job) -> Iterator[Candidate]:
+    """Some ranks missed a file and rank 0, which usually writes the files, did not."""
+    errors = (r for r in _unexplained(job, ("cause", "echo")) if not job.timeline.outlived(r))
+    missed = [raised for raised in errors if raised.links[-1].type == "FileNotFoundError"]
+    if missed and 0 in blame.victims(job) - ranks_of(missed):
+        reason = "Rank 0 did not miss that file, and may not have finished writing it."
+        yield Candidate("save-race", "possible", Basis.HINT, reason)
 
 
 @rule()
