@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from runbook.diagnosis import own_code, stacks
-from runbook.diagnosis.model import JobState, Located, Snapshot, Wait
+from runbook.diagnosis.model import JobState, Located, Raised, Snapshot, Wait
 from runbook.diagnosis.syntax import function_at
 from runbook.runs.stacks import Frame
 from runbook.text import decode
@@ -15,7 +15,7 @@ LARGEST_BYTES = 2**20
 
 def add_conditions(job: JobState) -> None:
     """Tell each rank's position which tests stand above it. Call it before any rule has run."""
-    positions = [e for e in job.events if isinstance(e, Wait | Snapshot) and e.quotes]
+    positions = [e for e in job.events if isinstance(e, Located) and _is_one_ranks(e)]
     quoted: dict[str, dict[Frame, Located]] = defaultdict(dict)
     for position in positions:
         if frame := stacks.own_frame(position.stack):
@@ -24,6 +24,12 @@ def add_conditions(job: JobState) -> None:
     for position in positions if any(code.values()) else ():
         for name, value in own_code.conditions(code.__getitem__, position.stack).items():
             setattr(position, name, value)
+
+
+def _is_one_ranks(event: Located) -> bool:
+    """Tracebacks with no rank may be mixed, and their lines would then not fit the script."""
+    crashed = isinstance(event, Raised) and event.fatal and event.rank is not None
+    return bool(event.quotes) and (crashed or isinstance(event, Wait | Snapshot))
 
 
 def _script(file: str, quoted: dict[Frame, Located]) -> str:

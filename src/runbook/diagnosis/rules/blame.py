@@ -158,12 +158,23 @@ def _unnamed(job: Job, events: Sequence[Event]) -> set[int]:
     crashed = [raised for raised in unranked if "store based barrier" not in raised.text]
     if crashed and len(absent := store_barrier.absent(job)) == len(crashed):
         return absent
+    if started := _by_order_of_start(job, events):
+        return started
     if len(unranked) > 1:
         alike = len({raised.links[-1].type for raised in tracebacks}) == 1
         return exited if alike and len(exited) >= len(unranked) else _by_gpu(job, events)
     if stall and stall.waiting and len(stall.silent) == 1:
         return stall.silent if state.world_is_stated else set()
     return exited if len(exited) == len(tracebacks) == 1 else _by_gpu(job, events)
+
+
+def _by_order_of_start(job: Job, events: Sequence[Event]) -> set[int]:
+    """A script with no launcher starts its ranks in a loop. They must be ranks that others lack."""
+    links = (link for raised in filter(None, map(traceback_of, events)) for link in raised.chain)
+    children = {link.child for link in links if link.child is not None}
+    stall, launched = job.stall, job.state.all(Exit) or job.state.all(Signalled)
+    lacked = stall.silent if stall and stall.waiting and not launched else set()
+    return children if children <= lacked else set()
 
 
 def _by_gpu(job: Job, events: Sequence[Event]) -> set[int]:

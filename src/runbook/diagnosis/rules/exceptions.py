@@ -37,6 +37,9 @@ def exception(job: Job) -> Iterator[Candidate]:
         candidate = _from_exception(job, standing or group)
         candidate.outlived = not standing
         yield candidate
+        if candidate.page == "script-error" and (ranks := blame.culprits(job, group)):
+            reason = f"Only {name_ranks(ranks)} raised it. The others may not have got that far."
+            yield Candidate("rank-crash", "possible", Basis.HINT, reason, outlived=not standing)
 
 
 @rule()
@@ -104,10 +107,11 @@ def _from_exception(job: Job, group: Sequence[Raised]) -> Candidate:
         by_chance = len(named) > 1 and blame.were_cut_short(job, named)
     else:
         by_chance = not (job.state.peers_finished or blame.are_whole_nodes(job, named))
-    singled_out = named and job.state.visible - named and not by_chance
+    singled_out = named and job.state.visible - named and (first.rank_test or not by_chance)
     if (others_waited or singled_out or blame.accused(job, group)) and not first.in_launcher:
         who = name_ranks(named or failed).capitalize() if named or failed else "A rank"
         page, reason = "rank-crash", f"{who} failed first, with {kind}."
+        reason += f" It got there under `{first.rank_test}`." if first.rank_test else ""
         reason += " The other errors are its echoes." if others_waited else ""
     else:
         who = name_ranks(failed).capitalize() if failed else "The job"

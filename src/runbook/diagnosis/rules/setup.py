@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Connecting, Imported, Progress, ranks_of
+from runbook.diagnosis.model import Connecting, Imported, Progress, before, earliest, ranks_of
 from runbook.diagnosis.result import Confidence, name_ranks
 
 MANY_RANKS = 4
@@ -112,6 +112,25 @@ def never_met(job: Job) -> Iterator[Candidate]:
         culprits = missing if len(missing) < len(job.state.world) else ()
         confidence: Confidence = "likely" if missing else "possible"
         yield Candidate("rendezvous", confidence, Basis.COMPARISON, reason, (), culprits)
+
+
+@rule(explains=("script-error",))
+def went_on_without_a_group(job: Job) -> Iterator[Candidate]:
+    """The script caught the error of `init_process_group`, and later missed its process group."""
+    causes = job.state.matches("cause")
+    missed = [match for match in causes if match.signature.variant == "no-process-group"]
+    failed = (match for match in causes if match.signature.page == "rendezvous")
+    if missed and (caught := [match for match in failed if before(match, missed[0])]):
+        first = earliest(caught)
+        yield Candidate(
+            "rendezvous",
+            "likely",
+            Basis.KNOWN_ERROR,
+            f"{first.signature.means} The script went on without a process group.",
+            [first.evidence, missed[0].evidence],
+            variant=first.signature.variant,
+            outlived=job.timeline.outlived(missed[0]),
+        )
 
 
 @rule()

@@ -32,6 +32,7 @@ _USUAL_NAME = re.compile(
 _ANY_NAME = re.compile(r"(?P<type>(?:[\w<>]+\.)+\w+|[A-Z]\w*[a-z]\w*)(?:: .*|:)?$")
 _REPEATED = re.compile(r"^(\w{5,60}?)\1+$")  # by ranks that wrote their names at the same time
 _SPAWNED = re.compile(r"-- Process \d+ terminated with the following error")
+_CHILD = re.compile(r"Process (?:Spawn|Fork)?Process-(\d{1,4}):$")  # Process Process-3:
 _CODE = re.compile(r"\b(?:raise|except|class|import|return)\b|^[❱ ]*\d+ ")
 _WRAPPERS = re.compile(
     r"RayTaskError|ChildFailedError|ProcessRaisedException|CheckpointException|RemoteTraceback"
@@ -61,6 +62,7 @@ class _Process:
     guess: tuple[Line, str] | None = None  # a line that may name an exception of any class
     background: int = 0  # how many of the open tracebacks were announced as a thread's or the like
     chained: bool = False
+    child: int | None = None
     last: Raised | None = None
     message_lines: int = 0  # still expected
     wants_detail: bool = False
@@ -92,6 +94,8 @@ class Tracebacks:
         elif _CHAINED.search(said):
             self._settle(process)
             process.chained, process.message_lines = True, 0
+        elif child := _CHILD.match(said):
+            process.child = int(child[1]) - 1
         elif announced := _BACKGROUND.findall(said):
             process.background += len(announced)
         elif process.headers or process.frames:
@@ -184,6 +188,7 @@ class Tracebacks:
             background=bool(process.background) or in_finalizer,
             in_launcher=stacks.in_launcher(stack) or "ChildFailedError" in name or ran_python,
             wrapper=ran_python or bool(_WRAPPERS.search(line.said, 0, 200)),
+            child=process.child,
             accused=frozenset(map(int, OF_RANK.findall(header))),
             # A bare `assert` has no message, so its condition must speak for it.
             detail=process.statement if line.said.endswith("AssertionError") else None,
@@ -197,7 +202,7 @@ class Tracebacks:
         process.headers = max(process.headers - 1, 0)
         if not process.headers:  # or else the frames are also those of the tracebacks still open
             self._begin(process)
-        process.last, process.chained = raised, False
+        process.last, process.chained, process.child = raised, False, None
         still_open = process.background - (not continues)
         process.background = max(min(still_open, process.headers), 0)
         process.message_lines = 0 if raised.in_launcher else MESSAGE_LINES
