@@ -4,7 +4,17 @@ import pytest
 
 from runbook.diagnosis import Pasted, diagnose
 
-from diagnosis.samples import OOM, PORT_TAKEN, WORLD, timeouts, torchrun, traceback
+from diagnosis.samples import (
+    BACKWARD,
+    BARRIER_CALL,
+    OOM,
+    PORT_TAKEN,
+    WORLD,
+    stack,
+    timeouts,
+    torchrun,
+    traceback,
+)
 
 NO_GROUP = "ValueError: Default process group has not been initialized, please make sure to call"
 
@@ -53,3 +63,34 @@ def test_a_caught_error_of_the_rendezvous_explains_a_missing_process_group():
 def test_hydra_refuses_a_command_line_with_no_traceback(message):
     best = diagnose(Pasted(f"{message}\n\n" * 2 + torchrun(0, 1, (1,)))).findings[0]
     assert (best.id, best.variant, best.evidence[0].text) == ("script-error", "arguments", message)
+
+
+@pytest.mark.parametrize(
+    ("key", "culprits"), [("/default_pg/0//cpu//0/2", [2]), ("/default_pg/0//1//cpu//0/2", [])]
+)
+def test_gloos_key_names_the_missing_rank_only_in_the_default_group(key, culprits):
+    error = f"torch.distributed.DistStoreError: wait timeout after 4000ms, keys: {key}"
+    diagnosis = diagnose(Pasted(WORLD + traceback(None, error) * 3))
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == ("rendezvous", culprits)
+
+
+def test_a_rank_that_the_mesh_leaves_out_is_not_to_blame():
+    error = "RuntimeError: In order to get the mesh Tensor or it needs to contain the local rank"
+    diagnosis = diagnose(Pasted(traceback(2, error) + timeouts(0, 1)))
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == ("parallel-layout", [])
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        ("Resuming from runs/checkpoint-{step}", ("checkpoint-resume", [2])),
+        ("resumed at step {step}.", ("checkpoint-resume", [2])),
+        ("resuming from ckpt_{rank}/step_40.pt", ("final-step-timeout", [])),
+        ("resuming from step_40/ckpt_{rank}.pt", ("final-step-timeout", [])),
+    ],
+)
+def test_ranks_that_resumed_from_different_steps(said, expected):
+    starts = (f"rank {r}: {said.format(rank=r, step=s)}\n" for r, s in enumerate([40, 40, 20]))
+    waits = stack(0, BARRIER_CALL, line=60) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
+    diagnosis = diagnose(Pasted("".join(starts) + waits))
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == expected

@@ -4,6 +4,8 @@ import pytest
 
 from runbook.diagnosis import Pasted, diagnose
 
+from diagnosis.samples import BACKWARD, BARRIER_CALL, stack
+
 
 def log(line, ranks=(0, 1, 2), steps=20):
     return "".join(f"{line(rank, step)}\n" for step in range(1, steps + 1) for rank in ranks)
@@ -68,3 +70,24 @@ def test_one_slow_batch_makes_no_straggler():
         return f"rank {rank} step {step} loss 2.5 data_time {3 if (rank, step) == (1, 20) else 0.1}"
 
     assert answer(Pasted(log(line))) == ("clean", [])
+
+
+@pytest.mark.parametrize(
+    ("remark", "quoted"),
+    [("[rank1]: loss 2.5 is good enough", True), ("[rank0]: sent a report", False)],
+)
+def test_what_a_stray_rank_said_once_is_quoted(remark, quoted):
+    steps = log(lambda rank, step: f"[rank{rank}]: step {step} loss 2.5", steps=4)
+    waits = stack(0, BACKWARD) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
+    best = diagnose(Pasted(f"[rank1]: model built\n{steps}{remark}\n{waits}")).findings[0]
+    said = [line.text for line in best.evidence if line.line <= 14]
+    assert (best.culprit_ranks, said) == ((1,), [remark] if quoted else [])
+
+
+@pytest.mark.parametrize(
+    ("said", "page"),
+    [("dropping batch 9", "collective-mismatch"), ("dropping last batch", "final-step-timeout")],
+)
+def test_a_dropped_batch_is_a_skipped_one_unless_it_is_the_last(said, page):
+    waits = stack(0, BACKWARD) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
+    assert answer(Pasted(f"[rank1]: {said}\n{waits}")) == (page, [1])

@@ -95,3 +95,24 @@ def test_a_kill_that_missed_some_ranks_explains_their_timeouts():
 
 def test_a_shells_bare_killed_is_a_sigkill():
     assert cause(losses(3) + "Killed\n") == "host-oom"
+
+
+def test_the_shells_word_may_follow_a_progress_bar_on_its_line():
+    bar = "\repochs:  20%|██        | 3/15 [1:27:15<5:56:40, 1783.41s/it, loss=3.71, lr=0.01]"
+    assert diagnose(Pasted(f"import torch\n{bar}Killed\n")).cause == "host-oom"
+
+
+@pytest.mark.parametrize(("end", "status"), [("04:10:01", "found"), ("04:20:00", "clean")])
+def test_the_end_of_training_may_be_flushed_after_a_crash_in_the_save(end, status):
+    crash = traceback(0, "TypeError: cannot pickle 'ProcessGroup' object")
+    assert diagnose(Pasted(losses(3) + crash + DONE)).cause == "script-error"
+    timed = "".join(f"2025-03-12 04:10:00 {line}\n" for line in crash.splitlines())
+    assert diagnose(Pasted(f"{timed}2025-03-12 {end} {DONE}")).status == status
+
+
+def test_a_silent_rank_that_outlasts_sigterm_is_said_to():
+    forced = "W0312 Unable to shutdown process 902 via 15, forcefully exiting via 9"
+    table = torchrun(0, -6, (1, 2, 3)).replace("-15 (pid: 902", "-9 (pid: 902")
+    best = diagnose(Pasted(f"{timeouts(0, 1, 3)}{forced}\n{table}")).findings[0]
+    assert (best.id, best.culprit_ranks) == ("slow-rank", (2,))
+    assert forced in [line.text for line in best.evidence]

@@ -192,7 +192,9 @@ MESSAGES = {
     "op-build/lock": ['  File "/env/torch/utils/file_baton.py", line 50, in wait'],
     "parallel-layout": [
         "AssertionError: Invalid parallel dims: dp_replicate(1) * dp_shard(4) * cp(1) * tp(2) *"
-        " pp(1) != WORLD_SIZE(4)"
+        " pp(1) != WORLD_SIZE(4)",
+        "RuntimeError: In order to get the mesh Tensor of a DeviceMesh it needs to either have all "
+        "its original dimensions (e.g., no slicing) or it needs to contain the local rank",
     ],
     "parallel-layout/model": [
         "ValueError: num_attention_heads (12) must be a multiple of tensor_model_parallel_size (8)."
@@ -257,6 +259,9 @@ MESSAGES = {
     ],
     "rendezvous/spare-launchers": [
         "AttributeError: 'NoneType' object has no attribute 'is_failed'"
+    ],
+    "rendezvous/late-rank": [
+        "torch.distributed.DistStoreError: wait timeout after 4000ms, keys: /default_pg/0//cpu//0/2"
     ],
     "rendezvous/missing-nodes": [
         "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 1/2"

@@ -231,6 +231,7 @@ class Signalled(Event):
     """A launcher stopped one of its workers."""
 
     pid: int
+    forced: bool = False  # with SIGKILL, since it had outlasted SIGTERM
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -279,6 +280,13 @@ class Size(Event):
     label: str
     count: int
     unit: Literal["planned steps", "steps", "rows", "rows so far"] = "steps"
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Resumed(Event):
+    """The word that a rank goes on from a checkpoint."""
+
+    step: int
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

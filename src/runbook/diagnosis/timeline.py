@@ -32,6 +32,7 @@ SHORTEST_SILENCE_S, SILENT_STEPS = 60, 10  # a silence is longer than both of th
 LONG_PAUSE_S = 600  # and than this, in a job old enough to evaluate or save for so long
 SILENT_START_S = 1200  # where no step tells the job's pace
 BUFFERED = 2**14  # bytes of standard output that can follow an error although they came before it
+EXIT_S = 10  # in which a process that has crashed empties its buffers
 WITNESSES = 4  # files whose steps count for an error in another
 STOP_SIGNALS = (-1, -2, -15)  # SIGHUP, SIGINT and SIGTERM, as exit codes
 STOPS = ("preempted", "node-lost")  # the pages for what ends a job from outside
@@ -101,13 +102,17 @@ class Timeline:
             return self._resumed_after([event], event)
         raised = traceback_of(event)
         steps, ends = self.steps_after(event), self._job.all(Completed)
-        if steps >= AFTER_A_CRASH and not (raised and self._may_be_flushed_late(raised)):
+        if steps >= AFTER_A_CRASH and not (
+            raised and self._may_be_flushed_late(raised, self._steps[-1])
+        ):
             return True
         if raised and raised.background and not self.died:
             return True
         uncaught = bool(raised and raised.uncaught)
-        if any(before(event, end) for end in ends):
-            return not (uncaught and self.died)
+        if later_ends := [end for end in ends if before(event, end)]:
+            end = later_ends[-1]
+            flushed = raised and self._may_be_flushed_late(raised, end) and _is_soon(end, raised)
+            return not ((uncaught and self.died) or flushed)
         if uncaught or (self.died and not self._was_only_stopped):
             return False
         if steps and any(self._handles(skip, event) for skip in self._job.all(Skipped)):
@@ -136,9 +141,9 @@ class Timeline:
         errors = (*self._job.all(Raised), *self._job.all(ErrorLine))
         return {_kind(error) for error in errors if self.steps_after(error) >= AFTER_A_COMPLAINT}
 
-    def _may_be_flushed_late(self, raised: Raised) -> bool:
-        """Whether it ended a rank, and the steps below it could all have been in a buffer."""
-        last, here = self._steps[-1].moment, raised.moment
+    def _may_be_flushed_late(self, raised: Raised, line: Event) -> bool:
+        """Whether it ended a rank, and all below it down to this line may have been in a buffer."""
+        last, here = line.moment, raised.moment
         if not (raised.fatal and raised.stack) or last.file != here.file or here.offset is None:
             return False
         in_a_child = any(frame.function == "_bootstrap" for frame in raised.stack)
@@ -214,6 +219,12 @@ class Timeline:
             return SILENT_START_S
         age = max(age, self._job.seconds_logged)
         return max(SHORTEST_SILENCE_S, SILENT_STEPS * max(pauses), min(LONG_PAUSE_S, age / 10))
+
+
+def _is_soon(line: Event, crash: Event) -> bool:
+    """Whether a line may have come out as the crashed process exited."""
+    times = crash.moment.time, line.moment.time
+    return not (times[0] and times[1]) or (times[0].until(times[1]) or 0) < EXIT_S
 
 
 def is_stop(match: Match) -> bool:

@@ -28,6 +28,7 @@ OF_ONE_GPU = ("heterogeneous-nodes", "gpu-hardware")
 BETWEEN_RANKS = (
     *("collective-mismatch", "rendezvous", "network-interface", "fabric-error", "gpu-p2p"),
     *("ray-worker-died", "device-id", "wrong-device", "save-race", "group-order"),
+    "parallel-layout",
 )
 # The echoes of these tell of a process that is no rank.
 NO_RANK_LOST = ("ray-worker-died", "dataloader-worker")

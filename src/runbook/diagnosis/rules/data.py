@@ -1,11 +1,11 @@
-"""Rules for what the data did to a job: ranks with unequal epochs, and skipped batches."""
+"""Rules for ranks that went through their data differently: other starts, sizes or skips."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Progress, Size, Skipped, before, ranks_of
-from runbook.diagnosis.result import Confidence, name_ranks
+from runbook.diagnosis.model import Progress, Resumed, Size, Skipped, before, ranks_of
+from runbook.diagnosis.result import Confidence, minority, name_ranks
 from runbook.diagnosis.rules.waits import SYMPTOMS, from_stall, odd_ones_out, position, shown
 
 NEAR = 0.9  # counts this close are one dataset seen by two ranks, and not two datasets
@@ -34,6 +34,25 @@ def uneven_epochs(job: Job) -> Iterator[Candidate]:
         evidence += [e.evidence for r in (short.rank, long.rank) if (e := position(stall, r))]
     candidate = from_stall(stall, "final-step-timeout", confidence, reason, evidence, ranks)
     candidate.check = ""
+    yield candidate
+
+
+@rule(explains=(*SYMPTOMS, "final-step-timeout", "rank0-only-save"))
+def resumed_apart(job: Job) -> Iterator[Candidate]:
+    """The ranks went on from different checkpoints, and so have unequal numbers of steps left."""
+    resumed = {each.rank: each for each in job.state.all(Resumed) if each.rank is not None}
+    steps = {rank: each.step for rank, each in resumed.items()}
+    own_files = all(step == rank for rank, step in steps.items())  # as in checkpoint_0.pt
+    if not job.stall or len(set(steps.values())) < 2 or own_files:
+        return
+    oldest, newest = (resumed[pick(steps, key=steps.__getitem__)] for pick in (min, max))
+    reason = f"Rank {oldest.rank} resumed from {oldest.step}, and rank {newest.rank} from "
+    reason += f"{newest.step}."
+    evidence = [oldest.evidence, newest.evidence]
+    candidate = from_stall(
+        job.stall, "checkpoint-resume", "likely", reason, evidence, minority(steps)
+    )
+    candidate.variant = "different-steps"
     yield candidate
 
 

@@ -1,6 +1,5 @@
 """One timeout has many causes. These rules compare the calls and lines at which ranks wait."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +16,7 @@ from runbook.diagnosis.rules.waits import (
     is_optional,
     left_waiting,
     position,
+    remarks,
     shown,
     shown_apart,
     sizes_clashed,
@@ -24,7 +24,6 @@ from runbook.diagnosis.rules.waits import (
 )
 from runbook.diagnosis.stall import ONE_TO_ONE, Stall, operation
 
-_STOPS = re.compile(r"(?i)\bstopp|\breached\b")  # Early stopping at epoch 4
 SAME_SIZE = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 
 
@@ -121,6 +120,7 @@ def left_early(job: Job) -> Iterator[Candidate]:
     left = name_ranks(stall.waiting)
     reason = f"The script ended on {name_ranks(done)}, and left {left} waiting."
     evidence = [shown(first), *([done[min(done)].evidence] if recording else [])]
+    evidence += remarks(job, done)
     if tied:
         candidate = from_stall(stall, "final-step-timeout", "likely", reason, evidence)
         yield from _ran_out(job, candidate, first)
@@ -170,8 +170,7 @@ def at_different_lines(job: Job) -> Iterator[Candidate]:
         culprits = set()
     if odd[0].handler and not job.state.recording:
         reason += f" An exception that is not printed may have led into the {odd[0].handler}."
-    stopping = [line.evidence for line in stall.lead_up if _STOPS.search(line.text)]
-    evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *stopping[-1:]]
+    evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *remarks(job, ranks_of(odd))]
     candidate = from_stall(stall, page, "likely", reason, evidence, culprits)
     if page == "final-step-timeout":
         for each in _ran_out(job, candidate, main[0] if main_trains else odd[0]):

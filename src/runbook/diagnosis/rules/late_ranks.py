@@ -10,6 +10,7 @@ from runbook.diagnosis.model import (
     Exit,
     Issued,
     Raised,
+    Signalled,
     Snapshot,
     WorkerSnapshot,
     before,
@@ -158,6 +159,12 @@ def _silent(job: Job, stall: Stall) -> Iterator[Candidate]:
     candidate = from_stall(stall, "slow-rank", "likely" if sure else "possible", reason)
     candidate.evidence = [*candidate.evidence, *(e.evidence for e in (last_words or unranked)[-1:])]
     candidate.culprits = silent if sure else ()
+    pids = {ended.pid for ended in job.state.all(Exit) if ended.rank in silent}
+    if killed := [each for each in job.state.all(Signalled) if each.forced and each.pid in pids]:
+        candidate.reason += (
+            " It also outlasted SIGTERM, as a frozen process or a stuck driver does."
+        )
+        candidate.evidence = [*candidate.evidence, killed[0].evidence]
     yield candidate
 
 

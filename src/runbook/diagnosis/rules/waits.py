@@ -1,10 +1,12 @@
 """What the rules for a stalled job share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job
-from runbook.diagnosis.model import Event, Located, Output, Wait
+from runbook.diagnosis.model import Event, Located, Output, Wait, before
 from runbook.diagnosis.result import Confidence, Evidence, minority
 from runbook.diagnosis.signatures import Signature
 from runbook.diagnosis.stall import ONE_TO_ONE, Stall, operation
@@ -13,6 +15,9 @@ from runbook.diagnosis.stall import ONE_TO_ONE, Stall, operation
 SYMPTOMS = ("collective-mismatch", "slow-rank", "collective-timeout")
 FIRST_FEW = 3  # a job that stalls this early has never shown that its ranks can talk
 SHARDED = ("gather", "scatter")  # parts of the names of ZeRO's and FSDP's collectives
+MOST_REMARKS = 2
+_FIGURE = re.compile(r"-?\d[\d.e+-]*")
+_ROUTINE = re.compile(r"%\||Warning|^\[?[WEI]\d{3,4} ")  # bars, and what the libraries log
 GUESSES = {
     "slow-rank": "A rank may have been busy or stuck outside the collective.",
     "collective-mismatch": "The ranks may have called different collectives.",
@@ -64,6 +69,19 @@ def shown_apart(wait: Wait, other: Wait) -> list[Evidence]:
     """The frames that set the wait's stack apart from the other's, and the user's innermost."""
     frames = stacks.apart(wait.stack, other.stack)[:2]
     return [*filter(None, map(wait.quote, frames)), shown(wait)]
+
+
+def remarks(job: Job, ranks: Collection[int]) -> list[Evidence]:
+    """What these ranks may have said, once, amid the lines that training repeats."""
+    began = job.stall.began if job.stall else None
+    lines = [line for line in job.state.all(Output) if not (began and before(began, line))]
+    forms = {line: _FIGURE.sub("", line.text) for line in lines if not _ROUTINE.search(line.text)}
+    counts = Counter(forms.values())
+    repeated = [line for line, form in forms.items() if counts[form] > 1]
+    once = (line for line, form in forms.items() if counts[form] == 1)
+    own = (line for line in once if line.rank is None or line.rank in ranks)
+    amid = [line for line in own if any(before(other, line) for other in repeated)]
+    return [line.evidence for line in amid[-MOST_REMARKS:]]
 
 
 def odd_ones_out(stall: Stall) -> tuple[int, ...]:

@@ -75,6 +75,7 @@ class LineEvents:
             (messages.MET, partial(self._plain, Met)),
             (messages.COMPLETED, partial(self._plain, model.Completed)),
             (messages.SKIPPED, self._skipped),
+            (messages.RESUMED, self._resumed),
             (messages.EXCEPTION, self._exception),
             (messages.FATAL, partial(self._error, True)),
             (messages.ERROR, partial(self._error, False)),
@@ -178,7 +179,8 @@ class LineEvents:
 
     def _signalled(self, line: Line, found: Found) -> None:
         self._log.training = True
-        self._emit(Signalled(*_said(line), pid=int(found[1] or found[2])), line)
+        pid = int(next(filter(None, found.groups())))
+        self._emit(Signalled(*_said(line), pid=pid, forced=bool(found["forced"])), line)
 
     def _tasks_ended(self, line: Line, found: Found) -> None:
         spans = [[int(n[:6]) for n in s.split("-") if n] for s in found["tasks"].split(",") if s]
@@ -232,6 +234,9 @@ class LineEvents:
 
     def _skipped(self, line: Line, _: Found) -> None:
         self._emit(model.Skipped(*_said(line)), _with_rank_in_text(line))
+
+    def _resumed(self, line: Line, found: Found) -> None:
+        self._emit(model.Resumed(*_said(line), step=int(found[1])), _with_rank_in_text(line))
 
     def _exception(self, line: Line, found: Found) -> None:
         """One with no traceback, as in a paste or in a flood."""

@@ -37,7 +37,8 @@ _GLUE = re.compile(
     r"""[\[\]](?:
       (?<=\[) (?: rank\d{1,6}\]: | [EW]\d{0,4}(?:\ [\d:.]+)?\ ProcessGroup )
     | (?<=[^\s:]\[) default\d{1,2}\]:
-    | (?P<after> (?<=[s\d]\])(?=Traceback\ \() | (?<=/s\]|it\])(?=[^\s\]]) )  # a progress bar
+    | (?P<after> (?<=[s\d]\])(?=Traceback\ \(|Killed|Terminated|Segmentation|Aborted|Bus\ )
+      | (?<=/s\]|it\])(?=[^\s\]]) )  # a progress bar
     )""",
     re.VERBOSE,
 )

@@ -122,8 +122,9 @@ FAILED = Message(
 )
 # Sending process 901 closing signal SIGTERM
 SIGNALLED = Message(
-    ("closing signal", "Killing subprocess"),
-    r"Sending process (\d{1,9}) closing signal|Killing subprocess (\d{1,9})",
+    ("closing signal", "Killing subprocess", "Unable to shutdown process"),
+    r"Sending process (\d{1,9}) closing signal|Killing subprocess (\d{1,9})"
+    r"|Unable to shutdown process (?P<forced>\d{1,9})",
 )
 # srun: error: node09: tasks 32-33: Exited with exit code 1
 TASKS_ENDED = Message(
@@ -176,10 +177,21 @@ COMPLETED = Message(
 )
 # [rank 1] non-finite loss at step 5, skipping batch
 SKIPPED = Message(
-    ("kipping", "kipped batch", "skip batch", "skip this", "ttempting to recover"),
+    (
+        *("kipping", "kipped batch", "skip batch", "skip this", "ttempting to recover"),
+        *("ropping ", "iscarding "),
+    ),
     r"(?i)skip(?:ping|ped)? (?:the |this |an? )?(?:\w+ )?(?:batch|backward|iteration|update)\b"
+    r"|(?:dropping|discarding) (?:the |this |an? )?(?!the |last|final|incomplete)(?:\w+ )?batch\b"
     r"|(?<!OVERFLOW! Rank \d )\bskipping (?:this )?step(?!\. Attempted|, loss scaler)"
     r"|(?:nan|inf|finite|empty|oom|memory)\b.{0,60}skipping\W*$|attempting to recover",
+    wraps=False,
+)
+# Resuming from runs/a/checkpoint-400      resumed at step 400
+RESUMED = Message(
+    ("esuming", "esumed"),
+    r"[Rr]esum(?:ing|ed)\b.{0,300}(?:step|iter|iteration|epoch|checkpoint|ckpt)[-_ =:]{0,2}"
+    r"(\d{1,9})",
     wraps=False,
 )
 # Rank 3: no labels in this batch
