@@ -94,3 +94,42 @@ def test_ranks_that_resumed_from_different_steps(said, expected):
     waits = stack(0, BARRIER_CALL, line=60) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
     diagnosis = diagnose(Pasted("".join(starts) + waits))
     assert (diagnosis.cause, diagnosis.culprit_ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "expected"),
+    [
+        ("python train.py", 1, ("rank-crash", [1])),
+        ("torchrun --nproc_per_node 8 train.py", 1, ("rank-crash", [])),
+        ("python train.py", 127, ("script-error", [])),
+    ],
+    ids=["a rank", "a launcher", "a command that is not found"],
+)
+def test_what_sruns_failed_task_was(command, code, expected):
+    log = (
+        f"+ srun --output=task-%t.log {command}\n"
+        f"srun: error: gpu02: task 1: Exited with exit code {code}\n"
+        "srun: error: gpu01: task 0: Terminated\nsrun: error: gpu03: task 2: Terminated\n"
+    )
+    diagnosis = diagnose(Pasted(log))
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "page"),
+    [
+        (
+            "ValueError: The port number of the rendezvous endpoint 'None:None' must be",
+            "rendezvous",
+        ),
+        ("RuntimeError: world_size (4) is less than sequence_parallel_size 8", "parallel-layout"),
+        (
+            "RuntimeError: ProcessGroupWrapper: Monitored Barrier encountered error running "
+            "collective: CollectiveFingerPrint(OpType=BARRIER). Error: \n"
+            "[rank1]: Application timeout caused pair closure",
+            "collective-timeout",
+        ),
+    ],
+)
+def test_errors_of_the_layout_and_the_meeting_are_not_the_scripts(error, page):
+    assert diagnose(Pasted(traceback(1, error))).cause == page

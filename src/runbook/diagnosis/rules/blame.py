@@ -173,7 +173,7 @@ def _by_order_of_start(job: Job, events: Sequence[Event]) -> set[int]:
     """A script with no launcher starts its ranks in a loop. They must be ranks that others lack."""
     links = (link for raised in filter(None, map(traceback_of, events)) for link in raised.chain)
     children = {link.child for link in links if link.child is not None}
-    stall, launched = job.stall, job.state.all(Exit) or job.state.all(Signalled)
+    stall, launched = job.stall, any(isinstance(e, Exit | Signalled) for e in job.state.events)
     lacked = stall.silent if stall and stall.waiting and not launched else set()
     return children if children <= lacked else set()
 

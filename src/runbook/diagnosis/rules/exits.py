@@ -21,6 +21,8 @@ from runbook.diagnosis.rules.errors import is_telling
 from runbook.diagnosis.stall import lead_up
 from runbook.diagnosis.timeline import STOP_SIGNALS
 
+NOT_RUN = (126, 127)  # a shell's exit codes for a command that it cannot run, or cannot find
+
 
 @rule()
 def silent_exit(job: Job) -> Iterator[Candidate]:
@@ -39,7 +41,7 @@ def silent_exit(job: Job) -> Iterator[Candidate]:
     sure = state.training and (state.recording is not None or not _may_have_spoken(job, first))
     if first.code == SIGABRT and not hidden:
         page = "native-crash"
-    elif first.code > 0 and len(ranks) > 1 and not few:
+    elif (first.code in NOT_RUN and not spoke) or (first.code > 0 and len(ranks) > 1 and not few):
         page = "script-error"
     else:
         page = "rank-crash"
@@ -55,7 +57,7 @@ def silent_exit(job: Job) -> Iterator[Candidate]:
         Basis.EXCEPTION if state.recording else Basis.EXIT_CODE,
         f"{who} {how}. {why}",
         [first.evidence, *_last_words(job, first)],
-        ranks if sure and few and singled_out else (),
+        ranks if sure and few and singled_out and page != "script-error" else (),
         first,
         ends_job=sure and (state.recording is not None or first.code != SIGABRT),
         variant="hidden" if page == "rank-crash" and not state.recording else None,

@@ -67,6 +67,7 @@ class LineEvents:
             (messages.LAUNCH, self._launch),
             (messages.WORLD_SIZE, self._world_size),
             (messages.RANK_FILTER, self._rank_filter),
+            (messages.LAUNCH_COMMAND, self._launch_command),
             (messages.BOOTSTRAP, self._bootstrap),
             (messages.COMMUNICATOR, self._communicator),
             (messages.STORE_BARRIER, self._store_barrier),
@@ -199,6 +200,9 @@ class LineEvents:
 
     def _rank_filter(self, _: Line, found: Found) -> None:
         self._log.shown_locals = {int(local) for local in found[1].split(",") if local}
+
+    def _launch_command(self, *_: object) -> None:
+        self._log.names_a_launcher = True
 
     def _bootstrap(self, line: Line, _: Found) -> None:
         self._emit(model.Connecting(*_said(line), done=False), line)

@@ -107,6 +107,11 @@ RANK_FILTER = Message(
     each=False,
 )
 
+# + torchrun --nnodes 3 --nproc_per_node 8 train.py, as a shell's `set -x` prints it
+LAUNCH_COMMAND = Message(
+    ("--nproc_per_node", "--nproc-per-node"), r"--nproc.per.node[ =]", wraps=False, each=False
+)
+
 # failed (exitcode: -6) local_rank: 3 (pid: 5232) of binary: /usr/bin/python
 FAILED = Message(
     (
@@ -206,9 +211,9 @@ EXCEPTION = Message(
 )
 # 2025-03-12 04:10:07 ERROR could not open the shard      job.sh: line 9: CKPT: unbound variable
 ERROR = Message(
-    ("ERROR", "error: ", "[error]", "fatal: ", "Error: ", "sh: line ", "script: line "),
+    ("ERROR", "error: ", "[error]", "fatal: ", "Error: ", ": line "),
     r"\bERROR\b(?![=_])|(?<![\w-] )\b(?:error|fatal): (?!\d)|\[error\]|^Error: "
-    r"|(?:sh|slurm_script): line \d+: .*(?:not found|No such file|Permission denied"
+    r"|(?:sh|/[\w.-]{1,80}): line \d+: .*(?:not found|No such file|Permission denied"
     r"|cannot execute|unbound variable|syntax error|unexpected EOF|bad substitution)",
     wraps=False,
 )

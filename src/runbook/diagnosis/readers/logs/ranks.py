@@ -33,7 +33,7 @@ def job_state(logs: Sequence[Log], written: list[Written], writers: set[Writer])
         event.rank, event.host = numbering.rank(writer, event.moment.file), writer.host
     events = [event for event, _ in written]
     if numbering.tasks_are_ranks:
-        events += _task_exits(events, labelled=any(writer.task for writer in writers))
+        events += _task_exits(logs, events, labelled=any(writer.task for writer in writers))
     events = _without_passing_errors(events) + list(_positions(events))
 
     job = JobState(events, training=any(log.training for log in logs))
@@ -120,15 +120,16 @@ def _with_local_rank(event: Event, writer: Writer) -> Writer:
     return writer._replace(local=int(in_path[1])) if in_path else writer
 
 
-def _task_exits(events: list[Event], labelled: bool) -> list[Event]:
+def _task_exits(logs: Sequence[Log], events: list[Event], labelled: bool) -> list[Event]:
     reports = [event for event in events if isinstance(event, TasksEnded)]
     # A step's only task may have started all the ranks itself.
-    only_task = not labelled and all(report.tasks == (0,) for report in reports)
+    only_task = all(report.tasks == (0,) for report in reports)
+    launchers = not labelled and (only_task or any(log.names_a_launcher for log in logs))
     return [
         Exit(
             report.moment,
             report.text,
-            None if only_task else task,
+            None if launchers else task,
             report.host,
             code=report.code,
             first=at == 0,
