@@ -84,6 +84,7 @@ def test_a_rank_that_the_mesh_leaves_out_is_not_to_blame():
     ("said", "expected"),
     [
         ("Resuming from runs/checkpoint-{step}", ("checkpoint-resume", [2])),
+        ("loaded node{rank}/last.pt (step {step})", ("checkpoint-resume", [2])),
         ("resumed at step {step}.", ("checkpoint-resume", [2])),
         ("resuming from ckpt_{rank}/step_40.pt", ("final-step-timeout", [])),
         ("resuming from step_40/ckpt_{rank}.pt", ("final-step-timeout", [])),

@@ -4,7 +4,7 @@ import pytest
 
 from runbook.diagnosis import Pasted, diagnose
 
-from diagnosis.samples import BACKWARD, BARRIER_CALL, stack
+from diagnosis.samples import BACKWARD, BARRIER_CALL, C10D, stack
 
 
 def log(line, ranks=(0, 1, 2), steps=20):
@@ -91,3 +91,35 @@ def test_what_a_stray_rank_said_once_is_quoted(remark, quoted):
 def test_a_dropped_batch_is_a_skipped_one_unless_it_is_the_last(said, page):
     waits = stack(0, BACKWARD) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
     assert answer(Pasted(f"[rank1]: {said}\n{waits}")) == (page, [1])
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [("update {}: ctc={}", "nan-loss"), ("round {} objective {}", "unknown")],
+)
+def test_a_nan_under_another_name_is_never_clean(form, expected):
+    def steps(last):
+        lines = log(lambda _, step: form.format(step, last if step > 9 else 2.5), [0])
+        return Pasted(f"import torch\n{lines}")
+
+    assert (answer(steps("nan"))[0], answer(steps(2.4))[0]) == (expected, "clean")
+
+
+def test_training_outlives_the_tracebacks_of_programs_that_it_runs():
+    child = (
+        'Traceback (most recent call last):\n  File "<string>", line 1, in <module>\nKeyError: 1\n'
+    )
+    steps = log(lambda _, step: f"{child}step {step} loss 2.5", [0], steps=5)
+    assert (answer(Pasted(steps))[0], answer(Pasted(f"torch\n{child}"))[0]) == (
+        "clean",
+        "script-error",
+    )
+
+
+def test_of_two_ranks_the_one_still_in_a_loop_with_a_break_is_not_blamed(tmp_path):
+    script = "for _ in range(9):\n    gather()\n    if done.all():\n        break\nbackward()\n"
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "job.log").write_text(
+        stack(0, BACKWARD, line=5) + stack(1, (C10D, "gather"), line=2)
+    )
+    assert answer(tmp_path / "job.log") == ("collective-mismatch", [])

@@ -241,6 +241,10 @@ def _strayed(stall: Stall, main: list[Wait], strays: list[list[Wait]]) -> set[in
     # With subgroups, a rank may stand apart only because it waits for the one that strayed.
     if len(strays) > 1 or (stall.awaited is None and "group=" in strays[0][0].source):
         return set()
+    # One that is still in a loop may be right, if the others have left it by their own decision.
+    odd = strays[0][0]
+    if len(main) == len(strays[0]) and odd.loop_exit not in ("", main[0].loop_exit):
+        return set()
     return ranks_of(strays[0]) if _commonness(main) > _commonness(strays[0]) else set()
 
 

@@ -1,12 +1,16 @@
 """Rules for a loss that stopped being finite, as a log or the probe tells it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Diverged, NotFinite, Progress, earliest, ranks_of
+from runbook.diagnosis.model import Diverged, NotFinite, Output, Progress, earliest, ranks_of
 from runbook.diagnosis.result import name_ranks
+
+FEWEST_LINES = 3
+_NAN_FIGURE = re.compile(r"(?i)\w['\"]? ?[ =:] ?nan\b")  # ctc=nan
 
 
 @rule()
@@ -36,6 +40,16 @@ def logged_nan(job: Job) -> Iterator[Candidate]:
         ranks_of(origins),
         variant="one-batch" if origins else None,
     )
+
+
+@rule()
+def ends_in_nans(job: Job) -> Iterator[Candidate]:
+    """No line is known as a step with a loss, but most of the log's last lines hold a NaN."""
+    lines = job.state.all(Output)[-2 * FEWEST_LINES :]
+    nans = [line for line in lines if _NAN_FIGURE.search(line.text)]
+    if len(nans) > FEWEST_LINES and not job.state.all(Progress) and job.state.training:
+        reason = "A figure is NaN in most of the last lines. It may be the loss."
+        yield Candidate("nan-loss", "possible", Basis.WARNING, reason, [nans[-1].evidence])
 
 
 def _origins(onsets: list[NotFinite]) -> list[NotFinite]:

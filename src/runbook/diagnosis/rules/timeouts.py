@@ -63,7 +63,8 @@ def _usual_suspects(stall: Stall, world: set[int]) -> tuple[str, ...]:
         return "network-interface", "slow-rank", "device-id"
     if operation(first) in ONE_TO_ONE:
         return "slow-rank", "p2p-deadlock", "collective-mismatch"
-    if stall.waiting.keys() == world and stall.at_one_line and "group" in first.source:
+    unproved = stall.waiting.keys() == world or not stall.last_step
+    if unproved and stall.at_one_line and "group" in first.source:
         return "group-order", "collective-mismatch"  # one line, but perhaps not one call
     if any(part in operation(first) for part in SHARDED):
         if set(stall.waiting) == {0}:

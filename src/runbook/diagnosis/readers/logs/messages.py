@@ -192,10 +192,11 @@ SKIPPED = Message(
     r"|(?:nan|inf|finite|empty|oom|memory)\b.{0,60}skipping\W*$|attempting to recover",
     wraps=False,
 )
-# Resuming from runs/a/checkpoint-400      resumed at step 400
+# Resuming from runs/a/checkpoint-400      loaded last.pt (step 400)
 RESUMED = Message(
-    ("esuming", "esumed"),
-    r"[Rr]esum(?:ing|ed)\b.{0,300}(?:step|iter|iteration|epoch|checkpoint|ckpt)[-_ =:]{0,2}"
+    ("esuming", "esumed", "estored ", "oaded "),
+    r"\b(?:[Rr]es(?:uming|umed|tored)|[Ll]oaded(?=.{0,300}(?:\.pt|ckpt|checkpoint)))\b"
+    r".{0,300}(?:step|iter|iteration|epoch|checkpoint|ckpt)[-_ =:]{0,2}"
     r"(\d{1,9})",
     wraps=False,
 )

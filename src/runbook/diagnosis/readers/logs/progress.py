@@ -16,7 +16,7 @@ from runbook.diagnosis.readers.logs.times import moment
 KEPT = 12  # steps, from the end of a file
 TRIES = 5 * KEPT  # lines of a block that are looked at for each word
 TAIL = 2**13  # bytes
-_WORDS = (b"oss", b"%|", b"tep", b"ter ", b"teration", b"poch")
+_WORDS = (b"oss", b"%|", b"tep", b"ter ", b"teration", b"poch", b"pdate ")
 
 # 'loss': '3.9'   lm loss: 1.08E+01   actor/pg_loss:0.01   Loss 2.31 (2.40)   loss=nan
 _LOSS = re.compile(
@@ -25,7 +25,8 @@ _LOSS = re.compile(
 )
 # iter 8 | silog 0.31, where the loss has a name of its own
 _FIRST_FIGURE = re.compile(
-    r"(?i)\b(?:step|iter)[ =:]{1,9}[\d/]+[ |,]+(?P<name>\w+)[ =:]+(?P<value>-?\d+\.\d+|nan\b)"
+    r"(?i)\b(?:step|iter|iteration|update|batch)[ =:]{1,9}[\d/]+[ |,:\]]+"
+    r"(?P<name>\w+)[ =:]+(?P<value>-?\d+\.\d+|nan\b|-?inf\b)"
 )
 # Trainer logs a loss that is NaN as zero.
 _HIDDEN_NAN = re.compile(r"'loss': '?0(?:\.0+)?'?, 'grad_norm': '?nan")
@@ -35,8 +36,8 @@ _COUNT = re.compile(
     r"|(?:(?i:\b(?:steps?|iter|iteration|batch))[ =:\[]{1,12}|[Ee]poch\S{0,9} ?\[\d+\] ?\[ *)"
     r"(?P<step>\d{1,9}) ?/ {0,9}(?P<of>\d{1,9})"
     # global_step=40, lr=0.001
-    r"|(?<![a-zA-Z])(?:[Ss]tep|[Ii]ter|[Ii]teration)['\"]?[ =:]{1,9}"
-    r"(?P<only>\d{1,9})(?![\d.]).*(?:\d\.\d|\bnan\b)"
+    r"|(?<![a-zA-Z])(?:[Ss]tep|[Ii]ter|[Ii]teration|[Uu]pdate)['\"]?[ =:]{1,9}"
+    r"(?P<only>\d{1,9})(?![\d.]).*(?:\d\.\d|\bnan\b|\binf\b)"
 )
 # data_time 0.412   load=412ms   Data 0.412 (0.398)
 _FIGURE = r"['\"]?[ =:]{1,9}(?P<value>\d{1,9}(?:\.\d+|(?= ?ms))) ?(?P<ms>ms)?"
@@ -145,6 +146,6 @@ def _line_around(data: bytes, at: int) -> tuple[int, int]:
 def _step_between(block: Block, start: int, end: int) -> Progress | None:
     # Numbering a line counts the newlines before it, so first see whether it is worth that.
     text = block.data[start:end].decode(errors="replace")
-    if not (_LOSS.search(text) or _COUNT.search(text) or _HIDDEN_NAN.search(text)):
+    if not any(form.search(text) for form in (_LOSS, _COUNT, _FIRST_FIGURE, _HIDDEN_NAN)):
         return None
     return next(filter(None, map(step_in, all_lines(block, start, end))), None)

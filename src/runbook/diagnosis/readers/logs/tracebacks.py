@@ -246,5 +246,6 @@ def _reached_the_top(stack: tuple[Frame, ...], line: Line) -> bool:
     """A caught exception's traceback starts where it was caught. torch prefixes only the rest."""
     if f"[rank{line.rank}]: " in line.text[: line.body + 1]:
         return True
-    top = stack[0] if stack else Frame("", 0, "")
-    return top.function in _ENTRY_POINTS and "-packages/" not in top.file
+    if all(frame.file == "<string>" for frame in stack):  # `python -c` runs no rank
+        return False
+    return stack[0].function in _ENTRY_POINTS and "-packages/" not in stack[0].file
