@@ -158,3 +158,12 @@ def test_a_bad_signature_is_named(tmp_path, signature, message):
     (tmp_path / "stale-mount.md").write_text(PAGE.format(signature))
     with pytest.raises(BadInput, match=f"stale-mount.md, line [0-9]+: .*{message}"):
         diagnose(Pasted("anything"), [tmp_path])
+
+
+@pytest.mark.parametrize(("other", "culprits"), [(0, [1]), (8, [])], ids=["ranks", "LoRA's ranks"])
+def test_a_folder_for_each_rank(tmp_path, other, culprits):
+    for rank, error in [(1, samples.OOM), (other, samples.RESET)]:
+        (tmp_path / f"run_rank{rank}").mkdir()
+        (tmp_path / f"run_rank{rank}/train.log").write_text(samples.traceback(None, error))
+    diagnosis = diagnose(tmp_path)
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == ("cuda-oom", culprits)

@@ -813,3 +813,9 @@ def test_ranks_that_time_out_at_one_line_may_have_passed_it_different_groups(arg
     log = "".join(stack(rank, BARRIER_CALL) for rank in range(4))
     findings = diagnose(Pasted(log.replace("    barrier()", f"    barrier({arguments})"))).findings
     assert [finding.id for finding in findings[:2]] == ["collective-timeout", suspect]
+
+
+@pytest.mark.parametrize(("total", "expected"), [(500, "clean"), (1319, "cuda-oom")])
+def test_an_evaluation_after_a_failure_is_no_second_attempt(total, expected):
+    failed = f"{LAUNCH} 0%| | 2/500 [00:09<37:00, 4.5s/it]\n{traceback(1, OOM)}{torchrun(1, 1)}"
+    assert answer(f"{failed}{LAUNCH} 9%|█ | 52/{total} [00:10<01:30, 5.1it/s]\n")[0] == expected

@@ -140,11 +140,20 @@ def _judge(state: JobState, pages: Sequence[Page], signatures: Sequence[Signatur
 
 
 def _that_counts(attempts: Sequence[Verdict]) -> Verdict:
-    """The last attempt that got anywhere. One that only began does not undo a failure."""
-    for verdict in reversed(attempts):
-        if verdict.failed or any(isinstance(e, Step | Completed) for e in verdict.job.state.events):
-            return verdict
-    return attempts[-1]
+    """The last attempt that failed, unless a later one took up its training."""
+    failed = next((verdict for verdict in reversed(attempts) if verdict.failed), None)
+    later = attempts[attempts.index(failed) + 1 :] if failed else attempts
+    earlier = failed.job.state if failed else JobState()
+    trained = (verdict for verdict in reversed(later) if _trains(verdict.job.state, earlier))
+    return next(trained, failed or attempts[-1])
+
+
+def _trains(attempt: JobState, earlier: JobState) -> bool:
+    """A bar of another length, with no loss, may be an evaluation that the script ran next."""
+    totals = {step.total for step in earlier.all(Step)}
+    return bool(attempt.all(Completed)) or any(
+        step.loss is not None or not totals or step.total in totals for step in attempt.all(Step)
+    )
 
 
 def _diagnosis(verdict: Verdict, inputs: Inputs, notes: list[str]) -> Diagnosis:

@@ -24,10 +24,12 @@ from runbook.diagnosis.readers.logs.lines import Writer
 ONE_NODE = 8  # ranks: a world no larger is taken for one node, unless the logs show otherwise
 _HOST = re.compile(r"[\d.]|^localhost$")  # any word before a colon may be a host, but these are
 _LOCAL_IN_PATH = re.compile(r"(?:^|/)attempt_\d+/(\d{1,3})/[^/]+$")  # torchrun's --log-dir
+_RANK_IN_FOLDER = re.compile(r"(?<![a-z])(?<!local.)(?<!node.)rank[-_]?(\d{1,6})/[^/]+$")
 
 
 def job_state(logs: Sequence[Log], written: list[Written], writers: set[Writer]) -> JobState:
-    written = [Written(event, _with_local_rank(event, writer)) for event, writer in written]
+    folders = _ranks_by_folder(logs)
+    written = [Written(e, _by_path(e.moment.file, writer, folders)) for e, writer in written]
     numbering = _Numbering(written, writers)
     for event, writer in written:
         event.rank, event.host = numbering.rank(writer, event.moment.file), writer.host
@@ -115,9 +117,16 @@ def _had_none_to_stop(events: list[Event]) -> bool:
     return any(map(_starts_several_ranks, events)) and len(failed) == 1 and not stopped
 
 
-def _with_local_rank(event: Event, writer: Writer) -> Writer:
-    in_path = _LOCAL_IN_PATH.search(event.moment.file)
-    return writer._replace(local=int(in_path[1])) if in_path else writer
+def _ranks_by_folder(logs: Sequence[Log]) -> dict[str, int]:
+    """As in rank0/train.log and rank1/train.log. A sweep over LoRA's rank has no rank 0."""
+    found = {log.file: int(m[1]) for log in logs if (m := _RANK_IN_FOLDER.search(log.file))}
+    return found if {0, 1} <= {*found.values()} else {}
+
+
+def _by_path(file: str, writer: Writer, folders: dict[str, int]) -> Writer:
+    if in_path := _LOCAL_IN_PATH.search(file):
+        return writer._replace(local=int(in_path[1]))
+    return writer._replace(rank=folders.get(file)) if writer.rank is None else writer
 
 
 def _task_exits(logs: Sequence[Log], events: list[Event], labelled: bool) -> list[Event]:
