@@ -134,3 +134,18 @@ def test_what_sruns_failed_task_was(command, code, expected):
 )
 def test_errors_of_the_layout_and_the_meeting_are_not_the_scripts(error, page):
     assert diagnose(Pasted(traceback(1, error))).cause == page
+
+
+def test_a_traceback_that_never_ended_does_not_swallow_the_next_attempts():
+    launcher = '  File "/venv/torch/distributed/run.py", line 9, in main\n    run(args)\n'
+    header = "Traceback (most recent call last):\n"
+    first = header + traceback(None, "KeyError: 1") + header + launcher + torchrun(0, 1)
+    again = "nohup: ignoring input\n" + "starting\n" * 20 + traceback(None, "ValueError: 2")
+    assert diagnose(Pasted(first + again + torchrun(0, 1))).first_error.text == "ValueError: 2"
+
+
+def test_the_rank_that_took_the_lock_is_not_blamed_for_a_failed_build():
+    others = traceback(1, "ImportError: cpu_adam.so: cannot open shared object file")
+    log = traceback(0, "RuntimeError: Error building extension 'cpu_adam'") + others
+    diagnosis = diagnose(Pasted(log))
+    assert (diagnosis.cause, diagnosis.culprit_ranks) == ("op-build", [])

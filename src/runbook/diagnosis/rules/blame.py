@@ -24,11 +24,11 @@ RANKS_A_NODE = 8  # where no host is named
 STRUCK = (-4, -7, -8, -9, -11)
 # These strike only the ranks whose GPU is missing or broken, however many they are.
 OF_ONE_GPU = ("heterogeneous-nodes", "gpu-hardware")
-# Whoever prints one of these pages' messages has only noticed the failure.
+# Whoever prints one of these pages' messages has only noticed the failure, or come to it first.
 BETWEEN_RANKS = (
     *("collective-mismatch", "rendezvous", "network-interface", "fabric-error", "gpu-p2p"),
     *("ray-worker-died", "device-id", "wrong-device", "save-race", "group-order"),
-    "parallel-layout",
+    *("parallel-layout", "op-build"),
 )
 # The echoes of these tell of a process that is no rank.
 NO_RANK_LOST = ("ray-worker-died", "dataloader-worker")

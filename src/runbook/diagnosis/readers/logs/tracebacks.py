@@ -86,6 +86,8 @@ class Tracebacks:
             self._settle(process)
             process.chained = process.chained or bool(_CHAINED.search(said))
             process.background += len(_BACKGROUND.findall(said))
+            if process.since_frame > MESSAGE_LINES:  # the end of what is open was garbled
+                process.headers = 0
             if not process.headers:
                 self._begin(process)
             process.headers, process.header = process.headers + count, line
