@@ -16,6 +16,7 @@ from diagnosis.samples import (
     traceback,
 )
 
+HEADER = "Traceback (most recent call last):\n"
 NO_GROUP = "ValueError: Default process group has not been initialized, please make sure to call"
 
 
@@ -83,7 +84,7 @@ def test_a_rank_that_the_mesh_leaves_out_is_not_to_blame():
 @pytest.mark.parametrize(
     ("said", "expected"),
     [
-        ("Resuming from runs/checkpoint-{step}", ("checkpoint-resume", [2])),
+        ("Resuming from runs/checkpoint-{step}0", ("checkpoint-resume", [2])),
         ("loaded node{rank}/last.pt (step {step})", ("checkpoint-resume", [2])),
         ("resumed at step {step}.", ("checkpoint-resume", [2])),
         ("resuming from ckpt_{rank}/step_40.pt", ("final-step-timeout", [])),
@@ -138,10 +139,9 @@ def test_errors_of_the_layout_and_the_meeting_are_not_the_scripts(error, page):
 
 def test_a_traceback_that_never_ended_does_not_swallow_the_next_attempts():
     launcher = '  File "/venv/torch/distributed/run.py", line 9, in main\n    run(args)\n'
-    header = "Traceback (most recent call last):\n"
-    first = header + traceback(None, "KeyError: 1") + header + launcher + torchrun(0, 1)
-    again = "nohup: ignoring input\n" + "starting\n" * 20 + traceback(None, "ValueError: 2")
-    assert diagnose(Pasted(first + again + torchrun(0, 1))).first_error.text == "ValueError: 2"
+    first = f"{HEADER}{HEADER}{launcher}OSError: 1\n"
+    again = "nohup: ignoring input\n" + "starting up\n" * 20 + traceback(None, "ValueError: 2")
+    assert diagnose(Pasted(first + again)).first_error.text == "ValueError: 2"
 
 
 def test_the_rank_that_took_the_lock_is_not_blamed_for_a_failed_build():

@@ -1,5 +1,7 @@
 """What the ranks' own lines about their steps show when they are compared."""
 
+import re
+
 import pytest
 
 from runbook.diagnosis import Pasted, diagnose
@@ -51,6 +53,7 @@ def test_a_metric_called_rank_is_no_rank():
     ("form", "slow", "quick", "expected"),
     [
         ("data_time {} step_time 0.50", 0.45, 0.004, ("straggler", [1])),
+        ("sample {}s", 0.45, 0.004, ("straggler", [1])),
         ("data={}ms", 450, 4, ("straggler", [1])),
         ("data_time {} step_time 9.00", 0.45, 0.004, ("clean", [])),
         ("data_time {} step_time 0.50", 0.45, 0.3, ("clean", [])),
@@ -79,8 +82,9 @@ def test_one_slow_batch_makes_no_straggler():
 def test_what_a_stray_rank_said_once_is_quoted(remark, quoted):
     steps = log(lambda rank, step: f"[rank{rank}]: step {step} loss 2.5", steps=4)
     waits = stack(0, BACKWARD) + stack(1, BARRIER_CALL, line=60) + stack(2, BACKWARD)
+    waits = waits.replace("[rank1]:     work", "[rank1]:     ^^^^^^^\n[rank1]:     work")
     best = diagnose(Pasted(f"[rank1]: model built\n{steps}{remark}\n{waits}")).findings[0]
-    said = [line.text for line in best.evidence if line.line <= 14]
+    said = [e.text for e in best.evidence if not re.search(r"File|\(\)|RuntimeError", e.text)]
     assert (best.culprit_ranks, said) == ((1,), [remark] if quoted else [])
 
 

@@ -110,6 +110,12 @@ def test_the_end_of_training_may_be_flushed_after_a_crash_in_the_save(end, statu
     assert diagnose(Pasted(f"{timed}2025-03-12 {end} {DONE}")).status == status
 
 
+def test_bars_show_that_an_exception_at_the_top_of_a_script_was_caught():
+    bars = "".join(f" {n}0%|█ | {n}/9 [00:0{n}<00:09, 1it/s]\n" for n in (1, 2, 3))
+    caught = traceback(None, "FileNotFoundError: ema.pt", "<module>")
+    assert diagnose(Pasted(caught + bars + DONE)).status == "clean"
+
+
 def test_a_silent_rank_that_outlasts_sigterm_is_said_to():
     forced = "W0312 Unable to shutdown process 902 via 15, forcefully exiting via 9"
     table = torchrun(0, -6, (1, 2, 3)).replace("-15 (pid: 902", "-9 (pid: 902")

@@ -146,6 +146,9 @@ class Timeline:
         last, here = line.moment, raised.moment
         if not (raised.fatal and raised.stack) or last.file != here.file or here.offset is None:
             return False
+        bars = [step for step in self._steps if "%|" in step.text and before(raised, step)]
+        if len(bars) >= AFTER_A_COMPLAINT:  # they go to standard error, which has no buffer
+            return False
         in_a_child = any(frame.function == "_bootstrap" for frame in raised.stack)
         return not in_a_child and (last.offset or 0) - here.offset < BUFFERED
 

@@ -12,7 +12,7 @@ from runbook.diagnosis.stall import ONE_TO_ONE, operation
 
 # Once groups are mixed up, the ranks can fail in any of these ways.
 CONSEQUENCES = (*SYMPTOMS, "rendezvous", "final-step-timeout", "p2p-deadlock")
-_GROUP_ARGUMENT = re.compile(r"\bgroup=([\w.]+)")  # dist.all_reduce(x, group=tp)
+_GROUP_ARGUMENT = re.compile(r"\b(?:process_)?group=([\w.]+)")  # dist.all_reduce(x, group=tp)
 
 
 @rule(explains=CONSEQUENCES)

@@ -43,7 +43,7 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
         saving = stall.waiting[min(savers)]
         calls = [stacks.save_frame(saving.stack), *stacks.own_frames(saving.stack)[-2:-1]]
         evidence[1:1] = filter(None, map(saving.quote, calls))
-        evidence += [hint.evidence for hint in hints[:1]]
+        evidence += [hint.evidence for hint in hints[:1]] or remarks(job, savers)
         rest = [stall.waiting[rank] for rank in others if rank in stall.waiting]
         if not saving.rank_test and any(map(is_optional, rest)):
             return  # the save is the common path, and the others have left it

@@ -161,9 +161,7 @@ def _silent(job: Job, stall: Stall) -> Iterator[Candidate]:
     candidate.culprits = silent if sure else ()
     pids = {ended.pid for ended in job.state.all(Exit) if ended.rank in silent}
     if killed := [each for each in job.state.all(Signalled) if each.forced and each.pid in pids]:
-        candidate.reason += (
-            " It also outlasted SIGTERM, as a frozen process or a stuck driver does."
-        )
+        candidate.reason += " It also outlasted SIGTERM, as a frozen process does."
         candidate.evidence = [*candidate.evidence, killed[0].evidence]
     yield candidate
 

@@ -9,7 +9,7 @@ from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
 from runbook.diagnosis.model import Diverged, NotFinite, Output, Progress, earliest, ranks_of
 from runbook.diagnosis.result import name_ranks
 
-FEWEST_LINES = 3
+LAST_LINES = 6
 _NAN_FIGURE = re.compile(r"(?i)\w['\"]? ?[ =:] ?nan\b")  # ctc=nan
 
 
@@ -30,7 +30,7 @@ def logged_nan(job: Job) -> Iterator[Candidate]:
     lasting = any(len(steps) == 1 or steps[-2].diverged for steps in diverged)
     reason = "The loss became NaN or infinite, and did not recover."
     if origins:
-        reason += f" It began on {name_ranks(ranks_of(origins))}, a step before the others."
+        reason += f" It began on {name_ranks(ranks_of(origins))}, before the others."
     yield Candidate(
         "nan-loss",
         "likely" if job.state.training and (lasting or job.timeline.died) else "possible",
@@ -44,10 +44,10 @@ def logged_nan(job: Job) -> Iterator[Candidate]:
 
 @rule()
 def ends_in_nans(job: Job) -> Iterator[Candidate]:
-    """No line is known as a step with a loss, but most of the log's last lines hold a NaN."""
-    lines = job.state.all(Output)[-2 * FEWEST_LINES :]
+    """No line is known as a step, but most of the log's last lines hold a NaN."""
+    lines = job.state.all(Output)[-LAST_LINES:]
     nans = [line for line in lines if _NAN_FIGURE.search(line.text)]
-    if len(nans) > FEWEST_LINES and not job.state.all(Progress) and job.state.training:
+    if 2 * len(nans) > LAST_LINES and not job.state.all(Progress) and job.state.training:
         reason = "A figure is NaN in most of the last lines. It may be the loss."
         yield Candidate("nan-loss", "possible", Basis.WARNING, reason, [nans[-1].evidence])
 

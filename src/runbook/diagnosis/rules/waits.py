@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job
-from runbook.diagnosis.model import Event, Located, Output, Wait, before
+from runbook.diagnosis.model import Event, Located, Output, Progress, Wait, before
 from runbook.diagnosis.result import Confidence, Evidence, minority
 from runbook.diagnosis.signatures import Signature
 from runbook.diagnosis.stall import ONE_TO_ONE, Stall, operation
@@ -17,7 +17,8 @@ FIRST_FEW = 3  # a job that stalls this early has never shown that its ranks can
 SHARDED = ("gather", "scatter")  # parts of the names of ZeRO's and FSDP's collectives
 MOST_REMARKS = 2
 _FIGURE = re.compile(r"-?\d[\d.e+-]*")
-_ROUTINE = re.compile(r"%\||Warning|^\[?[WEI]\d{3,4} ")  # bars, and what the libraries log
+# Bars, what the libraries log, and the lines of a traceback that name no place.
+_ROUTINE = re.compile(r"%\||it/s|Warning|\b[WEI]\d{3,4} |Traceback \(|[~^]{2}|above exception")
 GUESSES = {
     "slow-rank": "A rank may have been busy or stuck outside the collective.",
     "collective-mismatch": "The ranks may have called different collectives.",
@@ -72,15 +73,16 @@ def shown_apart(wait: Wait, other: Wait) -> list[Evidence]:
 
 
 def remarks(job: Job, ranks: Collection[int]) -> list[Evidence]:
-    """What these ranks may have said, once, amid the lines that training repeats."""
+    """What these ranks may have said, once, since training began to repeat its lines."""
     began = job.stall.began if job.stall else None
     lines = [line for line in job.state.all(Output) if not (began and before(began, line))]
     forms = {line: _FIGURE.sub("", line.text) for line in lines if not _ROUTINE.search(line.text)}
     counts = Counter(forms.values())
-    repeated = [line for line, form in forms.items() if counts[form] > 1]
+    repeated = [*job.state.all(Progress), *(line for line in forms if counts[forms[line]] > 1)]
+    starts = {e.moment.file: e for e in sorted(repeated, key=lambda e: -e.moment.line)}
     once = (line for line, form in forms.items() if counts[form] == 1)
     own = (line for line in once if line.rank is None or line.rank in ranks)
-    amid = [line for line in own if any(before(other, line) for other in repeated)]
+    amid = [line for line in own if before(starts.get(line.moment.file, line), line)]
     return [line.evidence for line in amid[-MOST_REMARKS:]]
 
 

@@ -196,7 +196,8 @@ SKIPPED = Message(
 RESUMED = Message(
     ("esuming", "esumed", "estored ", "oaded "),
     r"\b(?:[Rr]es(?:uming|umed|tored)|[Ll]oaded(?=.{0,300}(?:\.pt|ckpt|checkpoint)))\b"
-    r".{0,300}(?:step|iter|iteration|epoch|checkpoint|ckpt)[-_ =:]{0,2}"
+    # A small number on a checkpoint may be its shard's.
+    r".{0,300}(?:(?:step|iter|iteration|epoch)[-_ =:]{0,2}|(?:checkpoint|ckpt)[-_](?=\d{3}))"
     r"(\d{1,9})",
     wraps=False,
 )

@@ -41,7 +41,10 @@ _COUNT = re.compile(
 )
 # data_time 0.412   load=412ms   Data 0.412 (0.398)
 _FIGURE = r"['\"]?[ =:]{1,9}(?P<value>\d{1,9}(?:\.\d+|(?= ?ms))) ?(?P<ms>ms)?"
-_DATA_TIME = re.compile(rf"(?i)\b(?:t_)?(?:data|load|fetch)(?:[ _]?(?:time|wait)|_s)?{_FIGURE}")
+_DATA_TIME = re.compile(
+    r"(?i)\b(?:t_)?(?:data|io|(?:load|fetch|read|sampl|decod|prep)(?:e|er|ing)?)"
+    rf"(?:[ _]?(?:time|wait)|_s)?{_FIGURE}"
+)
 # step_time 0.45   time: 450ms
 _STEP_TIME = re.compile(rf"(?i)(?<!data )\b(?:(?:step|iter|batch|total)[ _]?)?time{_FIGURE}")
 _NOT_FINITE = re.compile(rb"(?:nan|NaN|inf|Inf)\b")
