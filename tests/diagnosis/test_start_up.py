@@ -149,3 +149,8 @@ def test_the_rank_that_took_the_lock_is_not_blamed_for_a_failed_build():
     log = traceback(0, "RuntimeError: Error building extension 'cpu_adam'") + others
     diagnosis = diagnose(Pasted(log))
     assert (diagnosis.cause, diagnosis.culprit_ranks) == ("op-build", [])
+
+
+def test_a_checkpoints_number_that_is_each_ranks_own_is_no_step():
+    starts = "".join(f"rank {rank}: resuming from ckpt_{rank}.pt\n" for rank in (100, 101))
+    assert diagnose(Pasted(starts + timeouts(100, 101))).cause == "collective-timeout"

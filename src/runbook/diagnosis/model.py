@@ -254,7 +254,7 @@ class NotFinite(Event):
     """A rank's first logged loss that was not finite. Of `Progress`, only the last few are kept."""
 
     step: int | None
-    last_finite: Progress | None
+    last_finite: int | None  # the step that the rank logged before it
     sudden: bool  # it had not been growing
 
 

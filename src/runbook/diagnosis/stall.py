@@ -52,7 +52,7 @@ class Stall:
 
     @property
     def at_one_line(self) -> bool:
-        """Whether nothing shows two waits at different places in the program."""
+        """Whether all waits are at one place in the program, or none has a stack."""
         return len({stacks.place(wait.stack) for wait in self.waits}) == 1
 
     @cached_property

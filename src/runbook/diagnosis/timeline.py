@@ -146,11 +146,12 @@ class Timeline:
         last, here = line.moment, raised.moment
         if not (raised.fatal and raised.stack) or last.file != here.file or here.offset is None:
             return False
-        bars = [step for step in self._steps if "%|" in step.text and before(raised, step)]
-        if len(bars) >= AFTER_A_COMPLAINT:  # they go to standard error, which has no buffer
-            return False
         in_a_child = any(frame.function == "_bootstrap" for frame in raised.stack)
-        return not in_a_child and (last.offset or 0) - here.offset < BUFFERED
+        if in_a_child or (last.offset or 0) - here.offset >= BUFFERED:
+            return False
+        # Bars go to standard error, which has no buffer.
+        bars = [step for step in self._steps if "%|" in step.text and before(raised, step)]
+        return len(bars) < AFTER_A_COMPLAINT
 
     def may_have_outlived(self, event: Event) -> bool:
         """Whether another file holds enough steps for that, and nothing tells their order."""

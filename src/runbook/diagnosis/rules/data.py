@@ -42,7 +42,7 @@ def resumed_apart(job: Job) -> Iterator[Candidate]:
     """The ranks went on from different checkpoints, and so have unequal numbers of steps left."""
     resumed = {each.rank: each for each in job.state.all(Resumed) if each.rank is not None}
     steps = {rank: each.step for rank, each in resumed.items()}
-    own_files = all(step == rank for rank, step in steps.items())  # as in checkpoint_0.pt
+    own_files = all(step == rank for rank, step in steps.items())  # as in checkpoint_100.pt
     if not job.stall or len(set(steps.values())) < 2 or own_files:
         return
     oldest, newest = (resumed[pick(steps, key=steps.__getitem__)] for pick in (min, max))

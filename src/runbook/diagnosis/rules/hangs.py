@@ -43,7 +43,7 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
         saving = stall.waiting[min(savers)]
         calls = [stacks.save_frame(saving.stack), *stacks.own_frames(saving.stack)[-2:-1]]
         evidence[1:1] = filter(None, map(saving.quote, calls))
-        evidence += [hint.evidence for hint in hints[:1]] or remarks(job, savers)
+        evidence += [hint.evidence for hint in hints[:1]] or remarks(job, stall, savers)
         rest = [stall.waiting[rank] for rank in others if rank in stall.waiting]
         if not saving.rank_test and any(map(is_optional, rest)):
             return  # the save is the common path, and the others have left it
@@ -120,7 +120,7 @@ def left_early(job: Job) -> Iterator[Candidate]:
     left = name_ranks(stall.waiting)
     reason = f"The script ended on {name_ranks(done)}, and left {left} waiting."
     evidence = [shown(first), *([done[min(done)].evidence] if recording else [])]
-    evidence += remarks(job, done)
+    evidence += remarks(job, stall, done)
     if tied:
         candidate = from_stall(stall, "final-step-timeout", "likely", reason, evidence)
         yield from _ran_out(job, candidate, first)
@@ -170,7 +170,7 @@ def at_different_lines(job: Job) -> Iterator[Candidate]:
         culprits = set()
     if odd[0].handler and not job.state.recording:
         reason += f" An exception that is not printed may have led into the {odd[0].handler}."
-    evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *remarks(job, ranks_of(odd))]
+    evidence = [*shown_apart(odd[0], main[0]), shown(main[0]), *remarks(job, stall, ranks_of(odd))]
     candidate = from_stall(stall, page, "likely", reason, evidence, culprits)
     if page == "final-step-timeout":
         for each in _ran_out(job, candidate, main[0] if main_trains else odd[0]):
@@ -239,13 +239,13 @@ def _strayed(stall: Stall, main: list[Wait], strays: list[list[Wait]]) -> set[in
     if guarded and not is_optional(main[0]):
         return ranks_of(guarded)
     # With subgroups, a rank may stand apart only because it waits for the one that strayed.
-    if len(strays) > 1 or (stall.awaited is None and "group=" in strays[0][0].source):
+    odd = strays[0]
+    if len(strays) > 1 or (stall.awaited is None and "group=" in odd[0].source):
         return set()
     # One that is still in a loop may be right, if the others have left it by their own decision.
-    odd = strays[0][0]
-    if len(main) == len(strays[0]) and odd.loop_exit not in ("", main[0].loop_exit):
+    if len(main) == len(odd) and odd[0].loop_exit not in ("", main[0].loop_exit):
         return set()
-    return ranks_of(strays[0]) if _commonness(main) > _commonness(strays[0]) else set()
+    return ranks_of(odd) if _commonness(main) > _commonness(odd) else set()
 
 
 def _kind_of_call(wait: Wait) -> str | None:

@@ -54,16 +54,13 @@ def ends_in_nans(job: Job) -> Iterator[Candidate]:
 
 def _origins(onsets: list[NotFinite]) -> list[NotFinite]:
     """Those in a step in which another rank's loss was still finite, unless it was exploding."""
-    last_finite = {o: o.last_finite.done for o in onsets if o.last_finite and o.last_finite.done}
     if not all(onset.sudden and onset.rank is not None for onset in onsets):
         return []
     # Steps are matched and not compared, since many scripts count each epoch's from the start.
     bad_steps = {onset.step for onset in onsets}
-    return [
-        onset
-        for onset, step in last_finite.items()
-        if onset.step in last_finite.values() and step not in bad_steps
-    ]
+    counted = [onset for onset in onsets if onset.last_finite]
+    good_steps = {onset.last_finite for onset in counted}
+    return [o for o in counted if o.step in good_steps and o.last_finite not in bad_steps]
 
 
 @rule()

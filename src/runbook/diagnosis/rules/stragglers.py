@@ -60,12 +60,14 @@ def straggler(job: Job) -> Iterator[Candidate]:
 @rule()
 def slow_to_load(job: Job) -> Iterator[Candidate]:
     """Each rank logs its time for a batch, and a few take far longer in all of the last steps."""
+    if job.timeline.died or job.state.recording:
+        return
     timed: dict[int, list[Progress]] = defaultdict(list)
     for step in job.state.all(Progress):
         if step.rank is not None and step.data_s is not None:
             timed[step.rank].append(step)
     times = {rank: [s.data_s or 0 for s in steps] for rank, steps in timed.items() if steps[1:]}
-    if job.timeline.died or job.state.recording or len(times) < 2:
+    if len(times) < 2:
         return
     usual = median_low(map(median, times.values()))
     slow = {rank for rank, own in times.items() if min(own) >= max(SLOWER * usual, LEAST_S)}

@@ -72,10 +72,9 @@ def shown_apart(wait: Wait, other: Wait) -> list[Evidence]:
     return [*filter(None, map(wait.quote, frames)), shown(wait)]
 
 
-def remarks(job: Job, ranks: Collection[int]) -> list[Evidence]:
+def remarks(job: Job, stall: Stall, ranks: Collection[int]) -> list[Evidence]:
     """What these ranks may have said, once, since training began to repeat its lines."""
-    began = job.stall.began if job.stall else None
-    lines = [line for line in job.state.all(Output) if not (began and before(began, line))]
+    lines = [line for line in job.state.all(Output) if not before(stall.began, line)]
     forms = {line: _FIGURE.sub("", line.text) for line in lines if not _ROUTINE.search(line.text)}
     counts = Counter(forms.values())
     repeated = [*job.state.all(Progress), *(line for line in forms if counts[forms[line]] > 1)]

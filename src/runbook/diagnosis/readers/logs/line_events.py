@@ -168,7 +168,7 @@ class LineEvents:
         if label.startswith(("Generating", "Num examples")):
             size.unit = "rows so far" if label.startswith("Generating") else "rows"
         if line.complete:
-            self._emit(size, _with_rank_in_text(line))
+            self._emit(size, line.with_rank_in_text())
 
     def _failed(self, line: Line, found: Found) -> None:
         given = found["code"] or found["deepspeed"] or found["exit"]
@@ -237,10 +237,10 @@ class LineEvents:
         self._burst_end = line.start + len(line.text.encode())
 
     def _skipped(self, line: Line, _: Found) -> None:
-        self._emit(model.Skipped(*_said(line)), _with_rank_in_text(line))
+        self._emit(model.Skipped(*_said(line)), line.with_rank_in_text())
 
     def _resumed(self, line: Line, found: Found) -> None:
-        self._emit(model.Resumed(*_said(line), step=int(found[1])), _with_rank_in_text(line))
+        self._emit(model.Resumed(*_said(line), step=int(found[1])), line.with_rank_in_text())
 
     def _exception(self, line: Line, found: Found) -> None:
         """One with no traceback, as in a paste or in a flood."""
@@ -257,9 +257,3 @@ class LineEvents:
 
 def _said(line: Line) -> tuple[model.Moment, str]:
     return moment(line), line.evidence.text
-
-
-def _with_rank_in_text(line: Line) -> Line:
-    """A script's own message often says whose it is."""
-    named = messages.RANK_IN_TEXT.search(line.said) if line.rank is None else None
-    return line._replace(rank=int(named[1])) if named else line

@@ -42,6 +42,8 @@ _GLUE = re.compile(
     )""",
     re.VERBOSE,
 )
+# Rank 3: no labels in this batch
+_RANK_IN_TEXT = re.compile(r"(?i)(?<!local.)(?<!node.)\brank[ :=_-]{0,2}(\d{1,6})\b")
 
 
 class Writer(NamedTuple):
@@ -78,6 +80,11 @@ class Line(NamedTuple):
         start = self.text.find(" ", start, column) + 1 or start  # at the start of a word
         text = self.text[start : start + EXCERPT]
         return self._replace(offset=self.offset + start - self.body, text=text, body=0)
+
+    def with_rank_in_text(self, end: int | None = None) -> "Line":
+        """A script's own message often says whose it is. Only what precedes `end` is searched."""
+        named = _RANK_IN_TEXT.search(self.said[:end]) if self.rank is None else None
+        return self._replace(rank=int(named[1])) if named else self
 
     @property
     def said(self) -> str:

@@ -201,8 +201,6 @@ RESUMED = Message(
     r"(\d{1,9})",
     wraps=False,
 )
-# Rank 3: no labels in this batch
-RANK_IN_TEXT = re.compile(r"(?i)(?<!local.)(?<!node.)\brank[ :=_-]{0,2}(\d{1,6})\b")
 
 # ValueError: no such split, with or without its traceback
 EXCEPTION = Message(

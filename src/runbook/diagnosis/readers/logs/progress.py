@@ -10,7 +10,6 @@ from runbook.diagnosis.model import GROWN, NotFinite, Progress
 from runbook.diagnosis.readers.logs.blocks import Block
 from runbook.diagnosis.readers.logs.lines import Line
 from runbook.diagnosis.readers.logs.matching import all_lines
-from runbook.diagnosis.readers.logs.messages import RANK_IN_TEXT
 from runbook.diagnosis.readers.logs.times import moment
 
 KEPT = 12  # steps, from the end of a file
@@ -73,8 +72,7 @@ def step_in(line: Line) -> Progress | None:
     # A validation loss is NaN in healthy jobs too, as on a split with no labels.
     loss = next((float(m["value"]) for m in losses if not _VALIDATION.search(m["name"])), None)
     # After the loss, "rank" is more likely the name of a metric.
-    named = RANK_IN_TEXT.search(text, 0, losses[0].start() if losses else len(text))
-    rank = int(named[1]) if named and line.rank is None else line.rank
+    rank = line.with_rank_in_text(losses[0].start() if losses else len(text)).rank
     step = Progress(moment(line), line.at(0).evidence.text, rank, done=done, total=total, loss=loss)
     step.data_s, step.step_s = _seconds(_DATA_TIME.search(text)), _seconds(_STEP_TIME.search(text))
     return step
@@ -135,7 +133,7 @@ def _onsets(lines: list[Line]) -> Iterator[NotFinite]:
         yield NotFinite(
             *(step.moment, step.text, step.rank),
             step=step.done,
-            last_finite=earlier[-1] if earlier else None,
+            last_finite=earlier[-1].done if earlier else None,
             sudden=bool(sizes) and sizes[-1] <= GROWN * sizes[0],
         )
 
