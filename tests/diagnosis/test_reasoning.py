@@ -819,3 +819,14 @@ def test_ranks_that_time_out_at_one_line_may_have_passed_it_different_groups(arg
 def test_an_evaluation_after_a_failure_is_no_second_attempt(total, expected):
     failed = f"{LAUNCH} 0%| | 2/500 [00:09<37:00, 4.5s/it]\n{traceback(1, OOM)}{torchrun(1, 1)}"
     assert answer(f"{failed}{LAUNCH} 9%|█ | 52/{total} [00:10<01:30, 5.1it/s]\n")[0] == expected
+
+
+def test_of_several_groups_at_different_numbers_the_same_one_is_always_quoted():
+    log = "".join(
+        timeouts(rank, seq=seq)
+        + f"[rank{rank}]:[E312 04:10:07.2 ProcessGroupNCCL.cpp:2] [PG ID 1 PG GUID {rank // 2 + 1} "
+        f"Rank {rank % 2}] failure detected by watchdog at work sequence id: {seq}\n"
+        for rank, seq in enumerate([7, 8] * 8)
+    )
+    found = {finding.id: finding for finding in diagnose(Pasted(log)).findings}
+    assert [line.line for line in found["collective-mismatch"].evidence[:2]] == [3, 1]

@@ -319,7 +319,7 @@ def different_calls(job: Job) -> Iterator[Candidate]:
                 stall, "collective-mismatch", "likely", reason, evidence, minority(shapes)
             )
             return
-    for group in {group for group, _ in by_number}:
+    for group in sorted({group for group, _ in by_number}):
         numbers = sorted(key for key in by_number if key[0] == group)
         if len(numbers) > 1:
             low, high = (next(iter(by_number[numbers[at]].values())) for at in (0, -1))
