@@ -36,8 +36,8 @@ STAGES = {
     "founding-notebooks": FOUNDING,
     "other-notebooks": OTHERS,
 }
-CORES_A_LAB, BYTES_A_LAB, MOST_AT_ONCE = 5, 16 * 2**30, 3
-STAGE_LIMIT_S = 510  # with three labs at once, and longer in proportion with fewer
+CORES_A_LAB, BYTES_A_LAB, MOST_AT_ONCE = 3, 8 * 2**30, 5
+STAGE_LIMIT_S = 510  # with five labs at once, and longer in proportion with fewer
 FEW_REPEATS = {"device-id": ["-p", "repeats", "1"]}  # each is two more cold starts
 
 

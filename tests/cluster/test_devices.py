@@ -81,7 +81,7 @@ def test_nodes_share_the_first_gpu_as_separate_hosts(gpus):
     assert variable(placement, "CUDA_VISIBLE_DEVICES") == ["7"] * 3
     assert len(set(variable(placement, "NCCL_HOSTID"))) == 3
     wanted = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
-    wanted |= {"NCCL_RUNTIME_CONNECT": "0", "CUDA_MODULE_LOADING": "EAGER"}
+    wanted |= {"NCCL_RUNTIME_CONNECT": "0", "TORCH_NCCL_ENABLE_TIMING": "1"}
     assert all(wanted.items() <= env.items() for env in placement.envs)
 
 

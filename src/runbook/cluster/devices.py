@@ -22,10 +22,9 @@ CUDA_ENV = {
     "TORCH_INCLUDE_STACK_TRACE": "0",  # too slow for that wait, and the probe has the stacks
     # torchrun's default, 1, first aborts the communicator, which lets a stuck rank run on.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
-    # By default NCCL connects each algorithm, and CUDA loads each kernel, at its first use. That
-    # would count against a timeout of seconds, and in a hang a load could block the probe.
+    # By default NCCL connects each algorithm at its first use, which a timeout of seconds counts.
     "NCCL_RUNTIME_CONNECT": "0",
-    "CUDA_MODULE_LOADING": "EAGER",
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # or a wait on the GPU cannot be told from work there
 }
 
 

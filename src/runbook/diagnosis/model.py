@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeVar
 
 from runbook.diagnosis.result import Evidence, RankState
 from runbook.diagnosis.stacks import own_frame
@@ -204,11 +204,14 @@ class Grouped(Event):
 class Pace(Located):
     """How a rank spent its ordinary steps. The stack is the one that it most often worked at."""
 
+    FEWEST_STEPS: ClassVar[int] = 5  # that are worth comparing
+
     steps: int | None  # None, like `step_s`, where they were watched from outside
     optimizes: bool
     step_s: float | None
     samples: int
-    waiting: float  # the share of the samples in which it waited for other ranks
+    waiting: float  # the share of its time in which it waited for other ranks
+    on_gpu: bool = False  # most of the rest was its GPU's work, and it has no stack
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

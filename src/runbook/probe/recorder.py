@@ -14,6 +14,7 @@ ENTRIES = 2000
 ENTRIES_WITH_STACKS = 100  # the latest; a stack is twenty times the size of its entry
 
 Counters = dict[str, tuple[int, int]]  # per process group: collectives enqueued, completed
+Durations = list[tuple[float, float]]  # per call: when it was issued, its seconds on the GPU
 
 
 def switch_on() -> None:
@@ -64,6 +65,15 @@ def dump(backend: str, with_stacks: bool) -> Any:
     for entry in trace.get("entries", [])[:-ENTRIES_WITH_STACKS]:
         entry.pop("frames", None)
     return trace
+
+
+def durations(backend: str) -> Durations:
+    """Of the calls that have finished, oldest first. NCCL times them only if it is asked to."""
+    if backend != "nccl" or os.environ.get("TORCH_NCCL_ENABLE_TIMING", "0") == "0":
+        return []
+    entries = _read(backend, entries=True).get("entries", [])
+    timed = (entry for entry in entries if "duration_ms" in entry)
+    return [(entry["time_created_ns"] / 1e9, entry["duration_ms"] / 1000) for entry in timed]
 
 
 def unfinished(trace: Any) -> list[Any]:

@@ -74,7 +74,7 @@ class Watcher(threading.Thread):
             if self._backend:
                 self._poll(self._backend)
                 if polls % POLLS_A_SAVE == 0:
-                    self._save_samples()
+                    self._save_samples(self._backend)
             if time.time() > self._stall_due and not self._blind:
                 self._record_stall()
             self._poll_gpus()
@@ -94,7 +94,7 @@ class Watcher(threading.Thread):
             # After a timeout the stuck call reads as retired, so a dump taken in the hang is kept.
             if succeeded or self._dumped_at is None:
                 self._dump(self._backend, with_stacks=not succeeded)
-            self._save_samples()
+            self._save_samples(self._backend)
         with contextlib.suppress(RuntimeError):  # after a CUDA error
             self._losses.judge_copies()
 
@@ -163,8 +163,9 @@ class Watcher(threading.Thread):
             self._described = groups
             self._journal.write("groups", groups=groups)
 
-    def _save_samples(self) -> None:
-        if (profile := self._steps.describe())["samples"]:
+    def _save_samples(self, backend: str) -> None:
+        gpus.follow_main_thread()
+        if (profile := self._steps.describe(recorder.durations(backend)))["samples"]:
             _replace(self._samples_path, json.dumps(profile, separators=(",", ":")))
 
     def _poll_gpus(self) -> None:

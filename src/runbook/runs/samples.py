@@ -12,10 +12,16 @@ class StackSample(NamedTuple):
     stack: Stack
 
 
+class TimedStep(NamedTuple):
+    step_s: float
+    collectives_s: float  # on the GPU, by NCCL's own timing
+
+
 class Profile(NamedTuple):
     optimizer_steps: int = 0
     step_s: tuple[float, ...] = ()
     samples: tuple[StackSample, ...] = ()
+    timed_steps: tuple[TimedStep, ...] = ()
 
 
 def read_profile(text: str, script: str) -> Profile:
@@ -27,6 +33,7 @@ def read_profile(text: str, script: str) -> Profile:
             for numbers in {tuple(sample[2]) for sample in raw["samples"]}
         }
         samples = (StackSample(s, pending, stacks[tuple(at)]) for s, pending, at in raw["samples"])
-        return Profile(raw["optimizer_steps"], tuple(raw["step_s"]), tuple(samples))
+        timed = (TimedStep(*step) for step in raw.get("timed_steps", ()))
+        return Profile(raw["optimizer_steps"], tuple(raw["step_s"]), tuple(samples), tuple(timed))
     except (ValueError, LookupError, TypeError):
         return Profile()

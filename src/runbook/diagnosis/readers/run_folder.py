@@ -60,7 +60,20 @@ def add_run(job: JobState, run: Run, signatures: Sequence[Signature]) -> None:
 
 
 def notes(run: Run) -> list[str]:
-    return [*_about_its_end(run), *_about_restarts(run), *_about_recoveries(run)]
+    about = (_about_its_end, _about_restarts, _about_recoveries, _about_untimed_steps)
+    return [note for each in about for note in each(run)]
+
+
+def _about_untimed_steps(run: Run) -> list[str]:
+    if run.backend != "nccl" or len(run.ranks) == 1 or not (run.finished or run.running):
+        return []
+    profile = run.ranks[0].profile
+    if profile.timed_steps or len(profile.step_s) < model.Pace.FEWEST_STEPS:
+        return []
+    return [
+        "A rank that is slow in its forward or backward pass would not show. To look for one, "
+        "record the job with TORCH_NCCL_ENABLE_TIMING=1."
+    ]
 
 
 def _about_restarts(run: Run) -> list[str]:
@@ -218,6 +231,8 @@ def _paces(run: Run) -> Iterator[Event]:
         if not (pace := summarize(run, rank)):
             continue
         text = f"rank {rank.number}: {waited} in {pace.waiting:.0%} of {pace.samples} samples"
+        if pace.timed:
+            text = f"rank {rank.number}: in NCCL's calls for {pace.waiting:.0%} of its time"
         if pace.waiting < 0.75 and (line := _line(run, pace.busiest)):
             text += f", and worked mostly{line.removeprefix(',')}"
         yield model.Pace(
@@ -230,6 +245,7 @@ def _paces(run: Run) -> Iterator[Event]:
             step_s=pace.step_s,
             samples=pace.samples,
             waiting=pace.waiting,
+            on_gpu=pace.on_gpu,
         )
 
 

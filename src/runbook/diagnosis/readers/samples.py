@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from runbook.diagnosis import stacks
 from runbook.runs import Rank, Run
+from runbook.runs.samples import TimedStep
 from runbook.runs.stacks import Stack
 
 # A step this many times longer than most holds a pause, such as an evaluation or a save.
@@ -19,8 +20,10 @@ class Summary(NamedTuple):
     optimizes: bool
     step_s: float
     samples: int
-    waiting: float  # a share of the samples
+    waiting: float  # a share of the samples or, if NCCL timed its calls, of the time
     busiest: Stack  # where it most often stood when it did not wait
+    timed: bool
+    on_gpu: bool  # most of its work was the GPU's, which no stack shows
 
 
 def summarize(run: Run, rank: Rank) -> Summary | None:
@@ -32,23 +35,38 @@ def summarize(run: Run, rank: Rank) -> Summary | None:
     samples = Counter((s.pending, s.stack) for s in profile.samples if s.step_s <= longest)
     if not samples:
         return None
+    timed = [step for step in profile.timed_steps if step.step_s <= longest]
     working = Counter[Stack]()
     for (pending, stack), count in samples.items():
-        if not _waits(pending, stack, run.source(stack[-1]) if stack else "", nccl):
+        if not _waits(pending, stack, run.source(stack[-1]) if stack else "", nccl, bool(timed)):
             working[stack] += count
-    # Samples of one line differ in the frames below it.
-    lines = Counter[object]()
-    for stack, count in working.items():
-        lines[_own_frame(stack)] += count
+    seen_working = working.total() / samples.total()
+    waiting = _in_collectives(timed) if timed else 1 - seen_working
+    on_gpu = seen_working < (1 - waiting) / 2
     steps = [seconds for seconds in profile.step_s if seconds <= longest]
     return Summary(
         steps=len(steps),
         optimizes=profile.optimizer_steps > 0,
         step_s=sum(steps) / len(steps),
         samples=samples.total(),
-        waiting=1 - working.total() / samples.total(),
-        busiest=max(working, key=lambda s: (lines[_own_frame(s)], working[s]), default=()),
+        waiting=waiting,
+        busiest=() if on_gpu else _busiest(working),
+        timed=bool(timed),
+        on_gpu=on_gpu,
     )
+
+
+def _in_collectives(steps: list[TimedStep]) -> float:
+    """Those of several groups run side by side, and so can add up to more than all the time."""
+    return min(1, sum(step.collectives_s for step in steps) / sum(step.step_s for step in steps))
+
+
+def _busiest(working: Counter[Stack]) -> Stack:
+    # Samples of one line differ in the frames below it.
+    lines = Counter[object]()
+    for stack, count in working.items():
+        lines[_own_frame(stack)] += count
+    return max(working, key=lambda s: (lines[_own_frame(s)], working[s]), default=())
 
 
 # Ranks repeat themselves and each other.
@@ -56,12 +74,14 @@ _own_frame = lru_cache(maxsize=4096)(stacks.own_frame)
 
 
 @lru_cache(maxsize=4096)
-def _waits(pending: bool, stack: Stack, source: str, nccl: bool) -> bool:
+def _waits(pending: bool, stack: Stack, source: str, nccl: bool, timed: bool) -> bool:
+    """Whether it waits for another rank or, under NCCL, may be waiting for its GPU."""
     if stacks.in_communication(stack, source):
         return True
-    # NCCL's calls and CUDA's kernels return at once, so a stack cannot tell a rank's own work on
-    # the GPU from a wait. Only work beside the training step, with nothing pending, surely delays.
-    if nccl:
-        on_gpu = stacks.activity(stack).name == "compute" or _READS_THE_GPU.search(source)
-        return pending or bool(on_gpu) or stacks.in_collective(stack)
-    return pending and stacks.in_collective(stack)
+    if not nccl:
+        return pending and stacks.in_collective(stack)
+    # NCCL's calls and CUDA's kernels return at once. Unless NCCL's timing says that a rank is
+    # late, only work beside the training step, with nothing pending, surely delays the others.
+    may_overlap = not timed and stacks.activity(stack).name == "compute"
+    needs_gpu = bool(_READS_THE_GPU.search(source)) or stacks.in_collective(stack)
+    return pending or may_overlap or needs_gpu

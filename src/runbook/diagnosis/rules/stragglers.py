@@ -10,13 +10,15 @@ from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
 from runbook.diagnosis.model import Grouped, JobState, Pace, Progress, ranks_of
 from runbook.diagnosis.result import Confidence, name_ranks
 
-FEWEST_STEPS, FEWEST_SAMPLES = 5, 12
+FEWEST_SAMPLES = 12
 # What a straggler must cost the others in each step. Less may be the scheduler's doing.
 LEAST_SHARE, LEAST_S = 0.25, 0.02
 COSTLY_S = 0.25  # of waiting for data, in a step of any length
 STANDARD_ERRORS = 4  # so that not one of a thousand equal ranks is named by chance
 PIPELINE_TRANSFERS = 5
 SLOWER = 5  # times the others' time for a batch. Logs give few steps, so it must be plain
+ON_GPU = stacks.Activity("compute", "computes on its GPU")
+READ_THE_LINE = "Read the code at that line: what makes it slower on this rank?"
 
 
 @rule()
@@ -33,7 +35,7 @@ def straggler(job: Job) -> Iterator[Candidate]:
     if not slow:
         return
     worst = min(slow, key=lambda pace: pace.waiting)
-    others, activity = slow[worst], stacks.activity(worst.stack)
+    others, activity = slow[worst], ON_GPU if worst.on_gpu else stacks.activity(worst.stack)
     lost = median(pace.waiting for pace in others) - worst.waiting
     everyone = len(ranks_of([*slow, *others])) == len(job.state.world)
     who = "the others" if everyone else f"its peers ({name_ranks(ranks_of(others))})"
@@ -53,7 +55,7 @@ def straggler(job: Job) -> Iterator[Candidate]:
         ranks_of(slow),
         variant=activity.name,
         location=stacks.location(worst.stack),
-        check="Read the code at that line: what makes it slower on this rank?",
+        check=READ_THE_LINE if worst.stack else "",
     )
 
 
@@ -100,7 +102,8 @@ def _peers(state: JobState) -> Iterator[list[Pace]]:
     paces = {
         pace.rank: pace
         for pace in state.all(Pace)
-        if (pace.steps is None or pace.steps >= FEWEST_STEPS) and pace.samples >= FEWEST_SAMPLES
+        if pace.steps is None or pace.steps >= Pace.FEWEST_STEPS
+        if pace.samples >= FEWEST_SAMPLES
     }
     # Beside ranks that train, one with no optimizer serves or evaluates.
     if any(pace.optimizes for pace in paces.values()):
