@@ -67,7 +67,7 @@ def under_torchrun(fault, folder):
     [
         ("endless", (None, [])),
         ("stuck", ("slow-rank", [1])),
-        ("raises", ("collective-mismatch", [1])),
+        ("extra-call", ("collective-mismatch", [1])),
     ],
 )
 def test_inspect_names_the_cause_and_the_rank(tmp_path, fault, expected):

@@ -12,7 +12,7 @@ MIB = 1 << 20
 # Covers the heavier lab with the CUDA build of torch; benchmarks/memory.py checks it.
 WARM_MIB = {"shared": 1000, "node": 20, "rank": 80}
 COLD_MIB = {"shared": 300, "node": 300, "rank": 550}
-# Estimates, not measured on a GPU: a rank's host memory for its context, and the time to make it.
+# A rank's host memory for its context, and the time to make it. Both leave room; see docs/gpus.md.
 CUDA_CONTEXT_MIB, CUDA_START_S = 2000, 60
 LONGEST_CHAIN = 3  # accelerate starts deepspeed, which starts the launcher of the ranks
 SAFE_SHARE = 0.75  # of free memory, for a growing job; the rest covers it between two samples

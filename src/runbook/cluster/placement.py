@@ -59,7 +59,7 @@ def place(
         if job.device != devices.SHARED and _short_of_gpus(job, machines):
             job, machines = _shrunk(job, machines)
         job = machine.with_cuda_allowance(job)
-    # The fork server stands in for torchrun alone. On CUDA it has never run, so it is opt-in.
+    # The fork server stands in for torchrun alone. An import may start CUDA, so that is opt-in.
     may_fork = device == "cpu" or os.environ.get(WARM_CUDA_VARIABLE) == "1"
     warm = may_fork and not (job.cold or job.launcher or job.count_imports_of)
     for each in machines:

@@ -163,6 +163,7 @@ class Wait(Located):
     vague: bool = False  # NCCL prints this line after an error as well as after a timeout
     awaited: frozenset[int] | None = None  # the ranks that it lacks, if the input tells
     handling: Raised | None = None  # the exception that the rank had in hand as it made the call
+    ran_on: bool = False  # NCCL's call had returned, and the stack is where it next needed its GPU
 
     @property
     def call(self) -> str:

@@ -19,6 +19,7 @@ MOSTLY = 0.9  # of the samples. A loop that polls is now and then caught on anot
 LOPSIDED = 0.5  # between two ranks' shares of waiting
 GIL_RETRIES = 20  # a second, at least. A thread that wants the GIL asks for it every 5 ms.
 GIL_PAUSE_S = 0.3  # so it seems never to rest, even on a busy machine
+MAY_USE_THE_GPU = ("compute", "evaluation", "own-code")  # of the activities
 # loss.item()
 _READS_THE_GPU = re.compile(r"\.(?:item|tolist|cpu|synchronize)\(\)")
 
@@ -135,6 +136,14 @@ class Watched:
             return self.motion is not Motion.WAITING
         return not self.counters["nccl"] and self.counters["in_futex"] is False
 
+    @property
+    def waits_for_its_gpu(self) -> bool:
+        """NCCL's call returns at once, and CUDA then spins at the next copy to or from the GPU."""
+        if not self.counters["nccl"] or self.waiting_share >= MOSTLY or not self._stays:
+            return False
+        spins = self.is_computing and stacks.activity(self.stack).name in MAY_USE_THE_GPU
+        return spins or bool(_READS_THE_GPU.search(self.source(self.stack)))
+
     @cached_property
     def waiting_share(self) -> float:
         """The part of the samples that were inside a collective."""
@@ -176,9 +185,8 @@ class Watched:
 
     @property
     def _waits(self) -> bool:
-        if self.counters["nccl"]:  # a call returns at once, and the rank spins at its next read
-            reads = self._stays and _READS_THE_GPU.search(self.source(self.stack))
-            return self.waiting_share >= MOSTLY or bool(reads)
+        if self.counters["nccl"]:
+            return self.waiting_share >= MOSTLY or self.waits_for_its_gpu
         if self.waiting_share >= MOSTLY:
             return not self.is_computing  # as it may be in a backward pass
         pending = self.counters["in_futex"] and self.counters["gloo_pending"]

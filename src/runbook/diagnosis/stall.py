@@ -41,6 +41,7 @@ class Stall:
     unranked: list[Wait]  # those whose rank the input does not tell
     busy: dict[int, Snapshot]  # seen outside any collective
     finished: dict[int, Exit]
+    behind: dict[int, Issued]  # they said that they had yet to issue the call that timed out
     silent: set[int]  # they could have reported a wait, and did not
     lead_up: list[Output]  # what was logged since the last step, oldest first
     last_step: Progress | None
@@ -122,10 +123,28 @@ def find_stall(job: JobState, timeline: Timeline) -> Stall | None:
         unranked=[wait for wait in waits if wait.rank is None],
         busy=busy,
         finished=finished,
+        behind=_behind(job, waiting),
         silent=job.visible - heard,
         lead_up=lead_up(job, began),
         last_step=max(steps, key=lambda step: step.moment.offset or 0, default=None),
     )
+
+
+def _behind(job: JobState, waiting: dict[int, Wait]) -> dict[int, Issued]:
+    """Another rank's timeout makes each rank say how far it is in the default group.
+
+    One that comes while the watchdogs sleep fails too, but in a call that it had not issued then.
+    """
+    idle = {
+        issued.rank: issued
+        for issued in job.all(Issued)
+        if issued.rank is not None
+        if issued.rank not in waiting or (waiting[issued.rank].seq or 0) > (issued.count or 0) > 0
+    }
+    calls = {(wait.group or "0", wait.seq) for rank, wait in waiting.items() if rank not in idle}
+    if len(calls) != 1 or (call := calls.pop())[0] != "0" or call[1] is None:
+        return {}
+    return {rank: issued for rank, issued in idle.items() if (issued.count or 0) < call[1]}
 
 
 def lead_up(job: JobState, failure: Event) -> list[Output]:

@@ -380,6 +380,8 @@ def _difference(sides: list[BlockedRanks]) -> Reason:
 
 def _odd_ones_out(job: _Job, sides: list[BlockedRanks]) -> list[int]:
     """All but the largest side; among equals, all but the one that keeps to its routine."""
+    if all(side.call.p2p for side in sides):
+        return []  # a pipeline's stages differ by design
     weights = [
         (len(side.ranks), _is_routine(job.dumps[side.ranks[0]], side.call)) for side in sides
     ]

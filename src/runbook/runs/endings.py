@@ -18,6 +18,6 @@ def recognize(text: str) -> tuple[str, str] | None:
     """The ending that this output shows, and the line that shows it."""
     for ending, pattern in MESSAGES.items():
         if found := re.search(pattern, text):
-            start = text.rfind("\n", 0, found.start()) + 1
-            return ending, text[start:].partition("\n")[0]
+            # A progress bar's returns end lines too.
+            return ending, next(line for line in text.splitlines() if found[0] in line)
     return None

@@ -90,11 +90,19 @@ def calls(run: Run, rows: int = 4) -> Output:
     for (group, seq), by_rank in issued.items():
         ops = {f"rank {n}": by_rank[n].op if n in by_rank else "" for n in range(len(run.ranks))}
         differs = by_rank == run.mismatch
-        note = "they differ" if differs else "" if all(ops.values()) else "not all came"
+        note = _odd_call(run) if differs else "" if all(ops.values()) else "not all came"
         shown.append({"group": group, "call #": seq, **ops, "": note})
         if differs:
             break
     return table(shown[-rows:], if_empty=run.recorder_problem or "No collective was recorded.")
+
+
+def _odd_call(run: Run) -> str:
+    """Under NCCL the odd call may have ended, and then no wait shows its line."""
+    counts = Counter(call.op for call in run.mismatch.values())
+    rank, odd = min(run.mismatch.items(), key=lambda each: counts[each[1].op])
+    lines = [frame.line for frame in odd.stack if frame.file == run.script]
+    return f"they differ: rank {rank}'s is from line {lines[-1]}" if lines else "they differ"
 
 
 def time_to_error(*runs: Run) -> Output:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from runbook.diagnosis.readers.archives import MIB, Unpacker
+from runbook.diagnosis.stacks import own_frame
 from runbook.errors import BadInput
 from runbook.runs.stacks import Frame, Stack
 from runbook.text import decode
@@ -61,11 +62,9 @@ class Call:
 
     @property
     def line(self) -> Frame | None:
-        """The innermost frame outside installed packages, or failing that outside torch."""
-        for library in (r"(site|dist)-packages/|/torch/|/lib/python3|^<", r"/torch/"):
-            if frames := [frame for frame in self.stack if not re.search(library, frame.file)]:
-                return frames[-1]
-        return None
+        """The innermost frame of the user's own code, or failing that outside torch."""
+        outside_torch = (frame for frame in reversed(self.stack) if "/torch/" not in frame.file)
+        return own_frame(self.stack) or next(outside_torch, None)
 
 
 @dataclass(frozen=True)

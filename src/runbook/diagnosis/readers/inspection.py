@@ -142,7 +142,7 @@ def _positions(run: Run, watched: Watched) -> Iterator[Event]:
     motion = watched.motion
     where = _located(run, watched, watched.dumps[-1], watched.stack, motion.value)
     if motion is Motion.WAITING:
-        yield Wait(**where, ended="not yet")
+        yield Wait(**where, ended="not yet", ran_on=watched.waits_for_its_gpu)
     elif motion is not Motion.UNREAD:
         yield Snapshot(
             **where,

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from runbook.diagnosis import stacks
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Progress, Resumed, Size, Skipped, before, ranks_of
+from runbook.diagnosis.model import Completed, Progress, Resumed, Size, Skipped, before, ranks_of
 from runbook.diagnosis.result import Confidence, minority, name_ranks
 from runbook.diagnosis.rules.waits import (
     SYMPTOMS,
@@ -70,6 +71,8 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
     skips = [s for s in job.state.all(Skipped) if stall and not before(stall.began, s)]
     if not stall or not skips:
         return
+    # NCCL pairs its later calls with the others' earlier ones, so it ends up a call short.
+    absent = stall.behind.keys() | stall.silent
     aborted = aborted_alone(job, stall)
     odd, skipped = set(odd_ones_out(stall)) or aborted, ranks_of(skips)
     if len(skipped) > 1 and skipped >= job.state.visible:
@@ -81,7 +84,11 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
         fits = len(skipped) == 1 and not stall.at_one_line
     just_now = any(job.timeline.steps_after(skip) == 0 for skip in skips)
     nobody_missing = len(stall.waiting) > 1 and stall.silent <= aborted
-    sure = fits or (just_now and nobody_missing and bool(skipped) != bool(odd))
+    sure = (
+        fits
+        or (len(skipped) == 1 and skipped == absent)
+        or (just_now and nobody_missing and bool(skipped) != bool(odd))
+    )
     culprits = skipped or odd
     who = name_ranks(culprits).capitalize() if culprits else "A rank"
     reason = f"{who} skipped a batch, and with it a collective that the others made."
@@ -92,6 +99,51 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
     candidate.variant = "skipped-batch"
     if sure and aborted:
         candidate.basis = Basis.MEASURED  # gloo's abort only says that the calls differed
+    yield candidate
+
+
+@rule(explains=(*SYMPTOMS, "final-step-timeout"))
+def left_out_a_step(job: Job) -> Iterator[Candidate]:
+    """The rank that the others wait for is ahead of them, and lacks a step that they all logged."""
+    stall = job.stall
+    if not stall or len(absent := {*stall.behind, *stall.silent, *stall.finished}) != 1:
+        return
+    logged: dict[int, dict[int, Progress]] = defaultdict(dict)
+    for step in job.state.all(Progress):
+        if step.rank is not None and step.done is not None and not before(stall.began, step):
+            logged[step.rank][step.done] = step
+    own = logged.pop(min(absent), {})
+    if not (own and logged) or max(own) <= max(map(max, logged.values())):
+        return
+    lacking = set.intersection(*map(set, logged.values())) - own.keys()
+    if gaps := sorted(done for done in lacking if done > min(own)):
+        who, next_own = name_ranks(absent).capitalize(), min(n for n in own if n > gaps[0])
+        reason = f"{who} left out step {gaps[0]}, and with it a collective that the others made."
+        evidence = [own[next_own].evidence, logged[min(logged)][gaps[0]].evidence]
+        evidence += [issued.evidence for issued in stall.behind.values()]
+        candidate = from_stall(stall, "collective-mismatch", "likely", reason, evidence, absent)
+        candidate.variant = "skipped-batch"
+        yield candidate
+
+
+@rule(explains=SYMPTOMS)
+def ended_its_training(job: Job) -> Iterator[Candidate]:
+    """The rank that never issued a step's collective had logged the end of its training."""
+    stall = job.stall
+    if not (stall and stall.behind and stall.last_step):
+        return
+    ends = (end for end in job.state.all(Completed) if not before(stall.began, end))
+    # A line that names no rank is rank 0's, as a rule.
+    ends = (end for end in ends if (end.rank or 0) in stall.behind)
+    end = next((end for end in ends if not job.timeline.steps_after(end)), None)
+    if end is None or not stacks.in_training_step(stall.first.stack):
+        return
+    reason = f"{name_ranks(stall.behind).capitalize()} had ended its training, and the others "
+    reason += "were in another step."
+    evidence = [end.evidence, *(issued.evidence for issued in stall.behind.values())][:3]
+    candidate = from_stall(stall, "final-step-timeout", "likely", reason, evidence, stall.behind)
+    if stall.last_step.total and not _at_end(stall.last_step):
+        candidate.page, candidate.variant = "collective-mismatch", "stopped-alone"
     yield candidate
 
 

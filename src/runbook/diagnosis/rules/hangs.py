@@ -17,6 +17,7 @@ from runbook.diagnosis.rules.waits import (
     from_stall,
     is_optional,
     left_waiting,
+    only_needs_its_gpu,
     position,
     remarks,
     shown,
@@ -213,7 +214,8 @@ def _trains(wait: Wait) -> bool:
     """In a step, or fetching a batch in a loop that others can have left by themselves."""
     own = stacks.own_frame(wait.stack)
     fetching = own is not None and own[:2] in wait.loops
-    return (fetching and bool(wait.loop_exit)) or stacks.in_training_step(wait.stack)
+    in_step = only_needs_its_gpu(wait) or stacks.in_training_step(wait.stack)
+    return in_step or (fetching and bool(wait.loop_exit))
 
 
 def _is_the_last_barrier(job: Job, wait: Wait) -> bool:
@@ -235,8 +237,10 @@ def _sides(stall: Stall, by_dumps: set[int]) -> list[list[Wait]]:
         for place, (wait, *_) in places.items()
         if stacks.in_training_step(wait.stack) and not is_optional(wait)
     ]
+    ran_on = [place for place, (wait, *_) in places.items() if only_needs_its_gpu(wait)]
+    steps = [*dict.fromkeys(steps + ran_on)]
     in_groups = stall.awaited is None and len({wait.group for wait in stall.waits} - {None}) > 1
-    if len(steps) < len(places) or stall.silent or in_groups:
+    if len(steps) < len(places) or stall.silent or in_groups or ran_on:
         for place in steps[1:]:
             places[steps[0]] += places.pop(place)
     return sorted(places.values(), key=lambda side: _commonness(side, by_dumps), reverse=True)

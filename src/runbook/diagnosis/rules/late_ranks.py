@@ -34,7 +34,7 @@ def never_arrived(job: Job) -> Iterator[Candidate]:
         return
     if stall.busy and not any("size mismatch" in wait.text for wait in stall.waits):
         yield from _seen_elsewhere(job, stall)
-    elif late := _behind(job, stall):
+    elif late := stall.behind:
         reason = f"{name_ranks(late).capitalize()} never issued {stall.first.call}."
         evidence = [each.evidence for each in late.values()][:2]
         yield from_stall(stall, "slow-rank", "likely", reason, evidence, late)
@@ -119,20 +119,6 @@ def _arrived_too_late(job: Job, stall: Stall) -> set[int]:
     late = {rank for rank, wait in stall.waiting.items() if wait.ended == "peer left"}
     whole = stall.waiting.keys() == job.state.world
     return late if stall.timed_out and stall.at_one_line and whole else set()
-
-
-def _behind(job: Job, stall: Stall) -> dict[int, Issued]:
-    """Another rank's timeout makes each rank say how far it is in the default group."""
-    awaited = {(wait.group or "0", wait.seq) for wait in stall.waiting.values()}
-    if len(awaited) != 1 or (call := awaited.pop())[0] != "0" or call[1] is None:
-        return {}
-    return {
-        issued.rank: issued
-        for issued in job.state.all(Issued)
-        if issued.rank is not None
-        and issued.rank not in stall.waiting
-        and (issued.count or 0) < call[1]
-    }
 
 
 def _silent(job: Job, stall: Stall) -> Iterator[Candidate]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from runbook.diagnosis.candidates import Basis, Candidate, Job, rule
-from runbook.diagnosis.model import Issued
+from runbook.diagnosis.model import Exit, Issued, Signalled, ranks_of
 from runbook.diagnosis.result import name_ranks
 from runbook.diagnosis.rules.waits import from_stall
 
@@ -55,6 +55,9 @@ def wait_graph(job: Job) -> Iterator[Candidate]:
     if job.state.recording and (hang.cause in ("absent", "no-dump", "all-arrived") or incomplete):
         return
     culprits = hang.culprit_ranks
+    if hang.cause == "no-dump" and _had_to_be_stopped(job, culprits):
+        words += " It was still there when its launcher stopped it."
+        page, others = "slow-rank", ["rank-crash"]
     last_calls = [e for e in job.state.all(Issued) if e.rank in culprits and e.group == "any"]
     waits = [stall.waiting[wait.ranks[0]] for wait in hang.waits if wait.ranks[0] in stall.waiting]
     evidence = [event.evidence for event in (*last_calls[:2], *waits[:2])]
@@ -70,3 +73,9 @@ def wait_graph(job: Job) -> Iterator[Candidate]:
     yield candidate
     for other in others:
         yield Candidate(other, "possible", Basis.HINT, "The dumps fit this too.", (), culprits)
+
+
+def _had_to_be_stopped(job: Job, ranks: list[int]) -> bool:
+    """torchrun signals only the ranks that are alive."""
+    pids = {stop.pid for stop in job.state.all(Signalled)}
+    return ranks_of(ended for ended in job.state.all(Exit) if ended.pid in pids) >= set(ranks)

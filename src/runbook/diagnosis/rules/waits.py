@@ -87,7 +87,7 @@ def describe(side: list[Wait]) -> str:
     """As in "ranks 0-1 waited in backward at train.py:31"."""
     who = name_ranks(ranks_of(side)) if ranks_of(side) else f"{len(side)} of the ranks"
     stack = side[0].stack
-    call = stacks.c10d_call(stack) or side[0].op
+    call = stacks.c10d_call(stack) or side[0].op or ("CUDA" if side[0].ran_on else "")
     call = call or ("backward" if stacks.in_backward(stack) else stacks.called(stack))
     place, phase = stacks.location(stack), stacks.phase(stack)
     where = (f" at {place}" if place else "") + (f", in {phase}" if phase else "")
@@ -127,8 +127,16 @@ def odd_ones_out(stall: Stall) -> tuple[int, ...]:
 
 def is_optional(wait: Wait) -> bool:
     """Whether this is a call that a program easily makes on only some ranks."""
+    if only_needs_its_gpu(wait):
+        return False
     guarded = bool(wait.rank_test) and operation(wait) not in ONE_TO_ONE  # those always are
     return guarded or stacks.in_metric_sync(wait.stack)
+
+
+def only_needs_its_gpu(wait: Wait) -> bool:
+    """It ran on to some line of the loop, such as rank 0's logging, which tells nothing."""
+    elsewhere = stacks.in_evaluation(wait.stack) or stacks.in_save(wait.stack)
+    return wait.ran_on and bool(wait.loops) and not elsewhere
 
 
 def left_waiting(stall: Stall) -> list[Wait]:

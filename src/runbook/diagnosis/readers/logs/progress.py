@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from runbook.diagnosis.model import GROWN, NotFinite, Progress
 from runbook.diagnosis.readers.logs.blocks import Block
-from runbook.diagnosis.readers.logs.lines import Line
+from runbook.diagnosis.readers.logs.lines import Line, Writer
 from runbook.diagnosis.readers.logs.matching import all_lines, line_around
 from runbook.diagnosis.readers.logs.times import moment
 
@@ -57,6 +58,11 @@ _NO_LOSS = re.compile(r"(?i)lr|norm|acc|time|reward|epoch|mem|auc|f1|iou|skip")
 _VALIDATION = re.compile(r"(?i)val|test|best|min")
 
 
+class LoggedStep(NamedTuple):
+    step: Progress
+    writer: Writer  # srun's and torchrun's prefixes give its rank once all logs have been read
+
+
 def step_in(line: Line) -> Progress | None:
     text = line.said[:2000]
     if "'train_runtime'" in text:  # its loss is the mean over all steps
@@ -90,9 +96,9 @@ def ends_in_steps(block: Block) -> bool:
     )
 
 
-def last_steps(block: Block) -> list[Progress]:
+def last_steps(block: Block) -> list[LoggedStep]:
     """The last few steps of a block, found from its end."""
-    data, steps, floor = block.data, dict[int, Progress](), 0
+    data, steps, floor = block.data, dict[int, LoggedStep](), 0
     for word in _WORDS:
         end, found = len(data), 0
         for _ in range(TRIES):
@@ -111,8 +117,8 @@ def first_not_finite(blocks: Iterable[Block]) -> list[NotFinite]:
     """Where the loss first is NaN or infinite in these blocks, each rank's first such step."""
     for block in blocks:
         for hit in islice(_NOT_FINITE.finditer(block.data), TRIES):
-            step = _step_between(block, *line_around(block.data, hit.start()))
-            if step and step.diverged:
+            found = _step_between(block, *line_around(block.data, hit.start()))
+            if found and found.step.diverged:
                 start, _ = line_around(block.data, max(hit.start() - TAIL, 0))
                 return [*_onsets(all_lines(block, start, hit.start() + TAIL))]
     return []
@@ -138,9 +144,12 @@ def _onsets(lines: list[Line]) -> Iterator[NotFinite]:
         )
 
 
-def _step_between(block: Block, start: int, end: int) -> Progress | None:
+def _step_between(block: Block, start: int, end: int) -> LoggedStep | None:
     # Numbering a line counts the newlines before it, so first see whether it is worth that.
     text = block.data[start:end].decode(errors="replace")
     if not any(form.search(text) for form in (_LOSS, _COUNT, _FIRST_FIGURE, _HIDDEN_NAN)):
         return None
-    return next(filter(None, map(step_in, all_lines(block, start, end))), None)
+    for line in all_lines(block, start, end):
+        if step := step_in(line):
+            return LoggedStep(step, line.writer._replace(rank=step.rank))
+    return None

@@ -90,19 +90,20 @@ class LogReader:
         due = self._unsearched == UNEVENTFUL or len(block.data) > 2 * BLOCK
         if calm and not (last or due or self._noticed):
             return []
-        steps, earlier = progress.last_steps(block), list[model.Progress]()
+        steps, earlier = progress.last_steps(block), list[progress.LoggedStep]()
         # A launch in this block would leave the earlier steps as the last of their attempt.
         wanted = progress.KEPT - len(steps) if calm else progress.KEPT
         for before in islice(reversed(self._recent), 1, self._unsearched):
             if len(earlier) < wanted:
                 earlier[:0] = progress.last_steps(before)
-        found: list[Event] = [*earlier, *steps]
-        if any(step.diverged for step in earlier + steps):
-            found += progress.first_not_finite([*self._recent][-self._unsearched :])
+        found = [Written(step, writer) for step, writer in earlier + steps]
+        if any(step.diverged for step, _ in earlier + steps):
+            onsets = progress.first_not_finite([*self._recent][-self._unsearched :])
+            found += [Written(onset, Writer(onset.rank)) for onset in onsets]
         self._unsearched = 0
         if len(block.data) > 2 * BLOCK:  # it has an endless line, and is too large to keep
             self._recent.clear()
-        return [Written(event, Writer(event.rank)) for event in found]
+        return found
 
     def _read_head(self, block: Block) -> None:
         reach = nearby.REACH if self._files <= DETAILED_FILES else nearby.REACH // 16

@@ -19,7 +19,7 @@ FIELDS = {
     "pod": ("podname", "pod", "kubernetespodname", "k8spodname"),
     "host": ("hostname", "host", "nodename", "node", "computer", "instance", "instanceid",
              "logstreamname", "logstream"),
-    "rank": ("rank", "globalrank"),
+    "rank": ("rank", "globalrank", "worker"),
     "step": ("step", "globalstep", "iteration"),
     "loss": ("loss", "trainloss"),
 }  # fmt: skip
