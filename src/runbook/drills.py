@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runbook import runs
-from runbook.cluster import LOCAL
+from runbook.cluster import LOCAL, devices
 from runbook.errors import BadInput, CannotRun
 from runbook.lessons import parameters
 from runbook.lessons.catalog import all_labs
@@ -31,17 +31,15 @@ def draw(seed: int, given: Mapping[str, object]) -> tuple[Lab, dict[str, object]
     parameters.refuse_unknown(given, [p for p in parameters.COMMON if p != parameters.SEED])
     chance = random.Random(seed)
     lab, layout = chance.choice(candidates()), chance.choice(LAYOUTS)
-    chosen = {**({} if _names_a_cluster(given) else {"slots": layout}), **given, "seed": seed}
+    where = parameters.check(given, parameters.COMMON)
+    drawn = {"slots": devices.default_slots(layout, where["device"])}
+    chosen = {**(drawn if where["cluster"] == LOCAL else {}), **given, "seed": seed}
     slots = parameters.check(chosen, parameters.COMMON)["slots"]
     if slots != parameters.AUTO and sum(slots) < 3:
         raise BadInput("A drill needs at least 3 ranks, or no rank is the odd one out.")
     if parameters.CULPRIT in lab.parameters:
         chosen["culprit"] = chance.randrange(sum(lab.settings(chosen)["slots"]))
     return lab, chosen
-
-
-def _names_a_cluster(given: Mapping[str, object]) -> bool:
-    return bool(parameters.check(given, parameters.COMMON)["cluster"] != LOCAL)
 
 
 def stage(seed: int, given: Mapping[str, object], out: Path) -> "Incident":

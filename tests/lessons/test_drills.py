@@ -22,6 +22,14 @@ def test_a_seed_decides_the_lab_the_layout_and_the_culprit():
     assert {given.get("culprit") for _, given in draws} == {None, 0, 1, 2, 3}
 
 
+def test_on_a_shared_gpu_the_same_drill_has_a_node_for_each_rank():
+    for seed in range(20):
+        lab, usual = drills.draw(seed, {})
+        same_lab, shared = drills.draw(seed, {"device": "cuda-shared"})
+        assert same_lab.id == lab.id
+        assert shared == usual | {"slots": (1,) * sum(usual["slots"]), "device": "cuda-shared"}
+
+
 @pytest.mark.parametrize(
     ("given", "why"), [({"culprit": 1}, "no parameter 'culprit'"), ({"slots": 2}, "at least 3")]
 )
