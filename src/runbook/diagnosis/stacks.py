@@ -222,6 +222,10 @@ def in_metric_sync(stack: Stack) -> bool:
     return _passes_through(stack, r"logger_connector/result\.py|torchmetrics/")
 
 
+def in_lightnings_checkpoint(stack: Stack) -> bool:
+    return _passes_through(stack, r"callbacks/model_checkpoint\.py")
+
+
 def in_distributed_checkpoint(stack: Stack) -> bool:
     return _passes_through(stack, r"torch/distributed/checkpoint/state_dict_(?:sav|load)er\.py")
 

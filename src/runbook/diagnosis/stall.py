@@ -51,6 +51,16 @@ class Stall:
         return [*self.waiting.values(), *self.unranked]
 
     @property
+    def absent(self) -> set[int]:
+        """The ranks that were not in the call, by their own word or by their silence."""
+        return self.behind.keys() | self.silent
+
+    @property
+    def most_are_behind(self) -> bool:
+        """NCCL ends a barrier on the bytes of any larger call, so the few may be the strays."""
+        return len(self.behind) > len(self.waiting.keys() - self.behind.keys())
+
+    @property
     def timed_out(self) -> bool:
         return any(wait.ended == "timeout" for wait in self.waits)
 
@@ -141,7 +151,10 @@ def _behind(job: JobState, waiting: dict[int, Wait]) -> dict[int, Issued]:
         if issued.rank is not None
         if issued.rank not in waiting or (waiting[issued.rank].seq or 0) > (issued.count or 0) > 0
     }
-    calls = {(wait.group or "0", wait.seq) for rank, wait in waiting.items() if rank not in idle}
+    waits = [wait for rank, wait in waiting.items() if rank not in idle]
+    if any(operation(wait) in ("send", "recv") for wait in waits):
+        return {}  # each rank counts its own
+    calls = {(wait.group or "0", wait.seq) for wait in waits}
     if len(calls) != 1 or (call := calls.pop())[0] != "0" or call[1] is None:
         return {}
     return {rank: issued for rank, issued in idle.items() if (issued.count or 0) < call[1]}

@@ -71,8 +71,6 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
     skips = [s for s in job.state.all(Skipped) if stall and not before(stall.began, s)]
     if not stall or not skips:
         return
-    # NCCL pairs its later calls with the others' earlier ones, so it ends up a call short.
-    absent = stall.behind.keys() | stall.silent
     aborted = aborted_alone(job, stall)
     odd, skipped = set(odd_ones_out(stall)) or aborted, ranks_of(skips)
     if len(skipped) > 1 and skipped >= job.state.visible:
@@ -82,13 +80,12 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
         fits = bool(skipped) and skipped <= odd | stall.finished.keys()
     else:  # of two ranks, neither is the odd one
         fits = len(skipped) == 1 and not stall.at_one_line
+    # NCCL pairs its later calls with the others' earlier ones, so it ends up a call short.
+    missed = set(job.state.hang.culprit_ranks) if job.state.hang else stall.absent
+    fits = fits or (len(skipped) == 1 and skipped == missed)
     just_now = any(job.timeline.steps_after(skip) == 0 for skip in skips)
     nobody_missing = len(stall.waiting) > 1 and stall.silent <= aborted
-    sure = (
-        fits
-        or (len(skipped) == 1 and skipped == absent)
-        or (just_now and nobody_missing and bool(skipped) != bool(odd))
-    )
+    sure = fits or (just_now and nobody_missing and bool(skipped) != bool(odd))
     culprits = skipped or odd
     who = name_ranks(culprits).capitalize() if culprits else "A rank"
     reason = f"{who} skipped a batch, and with it a collective that the others made."
@@ -106,7 +103,7 @@ def skipped_batch(job: Job) -> Iterator[Candidate]:
 def left_out_a_step(job: Job) -> Iterator[Candidate]:
     """The rank that the others wait for is ahead of them, and lacks a step that they all logged."""
     stall = job.stall
-    if not stall or len(absent := {*stall.behind, *stall.silent, *stall.finished}) != 1:
+    if not stall or len(absent := stall.absent | stall.finished.keys()) != 1:
         return
     logged: dict[int, dict[int, Progress]] = defaultdict(dict)
     for step in job.state.all(Progress):

@@ -38,6 +38,7 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
     savers = {rank for rank, wait in stall.waiting.items() if stacks.in_save(wait.stack)}
     # A rank that is in the save but in no collective is only slow to write.
     others = {r for r, wait in stall.waiting.items() if wait.stack} - savers | stall.finished.keys()
+    others |= stall.behind.keys() if stall.most_are_behind else set()
     hints = [line for s, line in under_way(job, stall.lead_up) if s.page == "rank0-only-save"]
     in_save = [wait for wait in stall.waits if stacks.in_save(wait.stack)]
     if savers and others:
@@ -50,6 +51,8 @@ def saved_alone(job: Job) -> Iterator[Candidate]:
         rest = [stall.waiting[rank] for rank in others if rank in stall.waiting]
         if not saving.rank_test and any(map(is_optional, rest)):
             return  # the save is the common path, and the others have left it
+        if rest and stacks.in_lightnings_checkpoint(saving.stack) and not saving.rank_test:
+            return  # every rank runs that callback, so an earlier call has put them out of step
         chosen = bool(saving.rank_test) or savers == {0}
         if not chosen and rest and loop_ends.is_in_the_loop(saving, rest[0]):
             return  # they have not run out of batches, and only disagree on when to save

@@ -18,7 +18,7 @@ from runbook.diagnosis.model import (
 )
 from runbook.diagnosis.result import name_ranks
 from runbook.diagnosis.rules import quotes
-from runbook.diagnosis.rules.waits import from_stall, remarks, shown, under_way
+from runbook.diagnosis.rules.waits import from_stall, is_optional, remarks, shown, under_way
 from runbook.diagnosis.stall import Stall, lead_up, output_before
 from runbook.diagnosis.timeline import AFTER_A_CRASH
 
@@ -34,10 +34,8 @@ def never_arrived(job: Job) -> Iterator[Candidate]:
         return
     if stall.busy and not any("size mismatch" in wait.text for wait in stall.waits):
         yield from _seen_elsewhere(job, stall)
-    elif late := stall.behind:
-        reason = f"{name_ranks(late).capitalize()} never issued {stall.first.call}."
-        evidence = [each.evidence for each in late.values()][:2]
-        yield from_stall(stall, "slow-rank", "likely", reason, evidence, late)
+    elif stall.behind:
+        yield _never_issued(stall)
     elif late_comers := _arrived_too_late(job, stall):
         # A rank that was there in time also loses its peer when that one gives up first.
         alone, names = len(late_comers) == 1, name_ranks(late_comers)
@@ -49,6 +47,17 @@ def never_arrived(job: Job) -> Iterator[Candidate]:
         )
     elif stall.silent and stall.waiting and stall.timed_out:
         yield from _silent(job, stall)
+
+
+def _never_issued(stall: Stall) -> Candidate:
+    reason = f"{name_ranks(stall.behind).capitalize()} never issued {stall.first.call}."
+    evidence = [each.evidence for each in stall.behind.values()][:2]
+    if not stall.most_are_behind:
+        reason += " A rank that has left the loop for a last barrier looks the same."
+        return from_stall(stall, "slow-rank", "likely", reason, evidence, stall.behind)
+    reason += " They are the majority, so the call may be one that the others made alone."
+    guarded = ranks_of(wait for wait in stall.waits if is_optional(wait))
+    return from_stall(stall, "collective-mismatch", "likely", reason, evidence, guarded)
 
 
 def _seen_elsewhere(job: Job, stall: Stall) -> Iterator[Candidate]:
@@ -80,7 +89,7 @@ def _seen_elsewhere(job: Job, stall: Stall) -> Iterator[Candidate]:
 def thread_died(job: Job) -> Iterator[Candidate]:
     """A thread of the user's died shortly before one rank failed to arrive, as a prefetcher may."""
     stall = job.stall
-    if not (stall and stall.waiting and len(absent := stall.silent | stall.late.keys()) == 1):
+    if not (stall and stall.waiting and len(absent := stall.absent | stall.late.keys()) == 1):
         return
     for raised in job.state.all(Raised):
         in_thread = raised.background and raised.stack and "threading" in raised.stack[0].file

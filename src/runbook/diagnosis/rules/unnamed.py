@@ -54,6 +54,9 @@ def _by_count(
         and not (each.in_launcher or each.background)
         and (each.fatal or not job.timeline.outlived(each))
     ]
+    if (stall := job.stall) and all(before(error, stall.began) for error in errors):
+        # A timeout's abort sets off more.
+        tracebacks = [each for each in tracebacks if not before(stall.began, each)]
     unranked = [each for each in tracebacks if each.rank is None]
     exited = ranks_of(ended for ended in exits if ended.code > 0)
     crashed = [each for each in unranked if "store based barrier" not in each.text]
@@ -69,8 +72,8 @@ def _by_count(
             exited = ranks_of(exits)
         alike = len({each.links[-1].type for each in tracebacks}) == 1
         return exited if alike and len(exited) >= len(unranked) else _by_gpu(job, errors)
-    if (stall := job.stall) and stall.waiting and len(stall.silent) == 1:
-        return stall.silent if job.state.world_is_stated else set()
+    if stall and stall.waiting and len(stall.absent) == 1:
+        return stall.absent if job.state.world_is_stated or stall.behind else set()
     return exited if len(exited) == len(tracebacks) == 1 else _by_gpu(job, errors)
 
 
