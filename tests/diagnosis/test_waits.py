@@ -9,6 +9,7 @@ from runbook.diagnosis.readers.dumps import read_dump
 from runbook.diagnosis.wait_graph import follow_waits, missing_dumps
 from runbook.errors import BadInput
 
+from diagnosis.samples import timeouts, torchrun
 from helpers import job, launch
 
 CHAIN = """
@@ -257,3 +258,14 @@ def test_a_long_ring_of_receives(tmp_path):
     ranks = [[call(f"recv {rank}<-{(rank + 1) % 300}", 0, p2p=1)] for rank in range(300)]
     hang = follow_waits(written(tmp_path, ranks, lambda _: {}))
     assert (hang.cause, hang.culprits, len(hang.waits)) == ("p2p-deadlock", (), 300)
+
+
+@pytest.mark.parametrize(
+    ("report", "page"),
+    [(torchrun(0, -6, others=[1, 2, 3]), "slow-rank"), (torchrun(0, -6), "rank-crash")],
+)
+def test_a_rank_with_no_dump_had_not_crashed_if_its_launcher_stopped_it(tmp_path, report, page):
+    written(tmp_path, [WAITS, WAITS, WAITS, None])
+    (tmp_path / "job.log").write_text(timeouts(0, 1, 2, seq=5) + report)
+    found = diagnose(tmp_path)
+    assert (found.cause, found.culprit_ranks) == (page, [3])

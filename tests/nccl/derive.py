@@ -1,6 +1,7 @@
 """Derive run folders with NCCL's behaviour from real gloo runs.
 
-No GPU made these. Each function edits a gloo run to show one thing that NCCL's source says it does.
+No GPU made these. Each function edits a gloo run to show one thing that NCCL's source says it does,
+which recorded/ may lack: those runs are over sockets, and each race in them fell one way.
 """
 
 import json

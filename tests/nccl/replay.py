@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+from runbook.diagnosis import diagnose
 from runbook.lessons import Setup
 from runbook.lessons.catalog import load_lab
 from runbook.runs import Run
@@ -33,3 +34,11 @@ def replay(folder):
     assert fixed.finished or not lab.must_finish
     lab.prove_fixed(fixed, setup)
     return lab, broken, fixed
+
+
+def assert_replays(folder):
+    lab, broken, fixed = replay(folder)
+    # Where device-id's guess is right, its broken script finishes.
+    expected = None if lab.id == "device-id" and broken.finished else lab.id
+    last_start = [fixed, *fixed.restarts][-1]
+    assert (diagnose(broken).cause, diagnose(last_start).status) == (expected, "clean")

@@ -8,17 +8,14 @@ import tarfile
 
 import pytest
 
-from runbook.diagnosis import diagnose
 from runbook.errors import ExpectationFailed
 
 from acceptance import smoke
 from acceptance.report import Report, Result
 from helpers import ROOT, edit
-from nccl.replay import replay
+from nccl.replay import assert_replays, replay
 
 LAB = "preempted"  # its proof starts two more jobs, which a replay must find too
-# A GPU machine's runs/accept-gpu/trimmed/ goes here, as recorded/NAME-OF-THE-GPU/.
-RECORDED = sorted(ROOT.glob("tests/nccl/recorded/*/*/"))
 
 
 def accept(*args, env=None):
@@ -62,24 +59,11 @@ def test_trimmed_runs_name_no_folder_or_host_of_the_machine(rehearsal):
     assert f'"{socket.gethostname()}"' not in text
 
 
-def assert_replays(folder):
-    lab, broken, fixed = replay(folder)
-    # Where device-id's guess is right, its broken script finishes.
-    expected = None if lab.id == "device-id" and broken.finished else lab.id
-    last_start = [fixed, *fixed.restarts][-1]
-    assert (diagnose(broken).cause, diagnose(last_start).status) == (expected, "clean")
-
-
 def test_trimmed_runs_replay_and_a_damaged_one_does_not(rehearsal):
     assert_replays(folder := rehearsal / "trimmed" / LAB)
     edit(folder / "requeued/events/rank0.jsonl", '"value": ', '"value": 1')
     with pytest.raises(ExpectationFailed, match="The requeued job lacks some of the state"):
         replay(folder)
-
-
-@pytest.mark.parametrize("folder", RECORDED, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_runs_recorded_on_a_gpu_replay(folder):
-    assert_replays(folder)
 
 
 def test_with_no_gpu_it_exits_3(marked_env, tmp_path):

@@ -1,10 +1,10 @@
-"""What can be tested of the NCCL path with no GPU: how its words and records are read."""
+"""How NCCL's words and records are read."""
 
 import os
 
 import pytest
 
-from runbook.probe import gpus
+from runbook.probe import gpus, steps
 from runbook.probe.recorder import unfinished
 from runbook.runs import Rank
 
@@ -68,3 +68,12 @@ def test_a_rank_sees_only_its_nodes_gpus(monkeypatch, share, set_by_launcher, vi
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", set_by_launcher)
     gpus.confine_to_node()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+def test_a_step_is_timed_only_if_the_recorder_has_all_its_calls():
+    ended = [steps.Step(began=n, seconds=1.0, date=100.0 + n) for n in range(4)]
+    under_way = steps.Step(began=4, date=104.0)
+    # The first step's earlier calls have left the recorder, and the last one's may be running.
+    durations = [(100.9, 0.5), (101.2, 0.25), (101.7, 0.125), (102.5, 0.75), (103.1, 0.5)]
+    assert steps._timed([*ended, under_way], durations) == [[1.0, 0.375], [1.0, 0.75]]
+    assert steps._timed(ended, []) == []

@@ -57,7 +57,7 @@ class Stall:
 
     @property
     def most_are_behind(self) -> bool:
-        """NCCL ends a barrier on the bytes of any larger call, so the few may be the strays."""
+        """NCCL can end a barrier on the bytes of a larger call, so the few may be the strays."""
         return len(self.behind) > len(self.waiting.keys() - self.behind.keys())
 
     @property
