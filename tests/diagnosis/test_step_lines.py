@@ -53,6 +53,13 @@ def test_the_rank_whose_loss_is_nan_a_step_early_is_named(line, culprits, tmp_pa
     assert answer(tmp_path) == ("nan-loss", culprits)
 
 
+@pytest.mark.parametrize("prefix", [r"\1: ", r"[default\1]:"], ids=["srun", "tee"])
+def test_a_launchers_prefix_is_enough_to_name_that_rank(prefix):
+    labelled = re.sub(r"12:00:\d\d INFO rank (\d) ", prefix, log(nan_from([8, 7, 8])))
+    assert "rank" not in labelled
+    assert answer(Pasted(labelled)) == ("nan-loss", [1])
+
+
 def test_a_metric_called_rank_is_no_rank():
     steps = log(lambda _, step: f"step {step} loss {'nan' if step > 5 else 2.5} rank {step}", [0])
     assert list(diagnose(Pasted(steps)).ranks) == []

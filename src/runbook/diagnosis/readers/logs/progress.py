@@ -113,35 +113,35 @@ def last_steps(block: Block) -> list[LoggedStep]:
     return [steps[start] for start in sorted(steps)]
 
 
-def first_not_finite(blocks: Iterable[Block]) -> list[NotFinite]:
+def first_not_finite(blocks: Iterable[Block]) -> dict[Writer, NotFinite]:
     """Where the loss first is NaN or infinite in these blocks, each rank's first such step."""
     for block in blocks:
         for hit in islice(_NOT_FINITE.finditer(block.data), TRIES):
             found = _step_between(block, *line_around(block.data, hit.start()))
             if found and found.step.diverged:
                 start, _ = line_around(block.data, max(hit.start() - TAIL, 0))
-                return [*_onsets(all_lines(block, start, hit.start() + TAIL))]
-    return []
+                return _onsets(all_lines(block, start, hit.start() + TAIL))
+    return {}
 
 
-def _onsets(lines: list[Line]) -> Iterator[NotFinite]:
-    finite: dict[int | None, list[Progress]] = defaultdict(list)
-    diverged = set[int | None]()
-    for step in filter(None, map(step_in, lines)):
-        if step.loss is None or step.rank in diverged:
+def _onsets(lines: list[Line]) -> dict[Writer, NotFinite]:
+    finite: dict[Writer, list[Progress]] = defaultdict(list)
+    onsets: dict[Writer, NotFinite] = {}
+    for step, writer in _logged_steps(lines):
+        if step.loss is None or writer in onsets:
             continue
-        earlier = finite[step.rank]
+        earlier = finite[writer]
         if not step.diverged:
             earlier.append(step)
             continue
-        diverged.add(step.rank)
         sizes = [abs(each.loss or 0) for each in earlier]
-        yield NotFinite(
+        onsets[writer] = NotFinite(
             *(step.moment, step.text, step.rank),
             step=step.done,
             last_finite=earlier[-1].done if earlier else None,
             sudden=bool(sizes) and sizes[-1] <= GROWN * sizes[0],
         )
+    return onsets
 
 
 def _step_between(block: Block, start: int, end: int) -> LoggedStep | None:
@@ -149,7 +149,10 @@ def _step_between(block: Block, start: int, end: int) -> LoggedStep | None:
     text = block.data[start:end].decode(errors="replace")
     if not any(form.search(text) for form in (_LOSS, _COUNT, _FIRST_FIGURE, _HIDDEN_NAN)):
         return None
-    for line in all_lines(block, start, end):
+    return next(_logged_steps(all_lines(block, start, end)), None)
+
+
+def _logged_steps(lines: Iterable[Line]) -> Iterator[LoggedStep]:
+    for line in lines:
         if step := step_in(line):
-            return LoggedStep(step, line.writer._replace(rank=step.rank))
-    return None
+            yield LoggedStep(step, line.writer._replace(rank=step.rank))

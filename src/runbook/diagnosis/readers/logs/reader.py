@@ -99,7 +99,7 @@ class LogReader:
         found = [Written(step, writer) for step, writer in earlier + steps]
         if any(step.diverged for step, _ in earlier + steps):
             onsets = progress.first_not_finite([*self._recent][-self._unsearched :])
-            found += [Written(onset, Writer(onset.rank)) for onset in onsets]
+            found += [Written(onset, writer) for writer, onset in onsets.items()]
         self._unsearched = 0
         if len(block.data) > 2 * BLOCK:  # it has an endless line, and is too large to keep
             self._recent.clear()
