@@ -367,7 +367,7 @@ def _positions(run: Run, one_died: bool, signatures: Sequence[Signature]) -> Ite
         wait = model.Wait(*_where(run, rank, moment), **located, ended="peer left")
         if rank.stuck:
             wait.op, wait.seq, wait.group = rank.stuck.op, rank.stuck.seq, rank.stuck.group
-            wait.awaited = (run.at_first_timeout if timed_out else run).awaited.get(rank.number)
+            wait.awaited = run.at_first_timeout.awaited.get(rank.number)
             wait.ran_on = run.backend == "nccl" and not stacks.in_collective(wait.stack)
             wait.handling = _handled(run, rank, signatures)
         elif is_in := next((is_in for is_in in OF_ALL_RANKS if is_in(rank.stack)), None):
