@@ -5,9 +5,12 @@ import json
 import pytest
 
 from runbook.diagnosis import diagnose
+from runbook.diagnosis.model import Moment, Wait
 from runbook.diagnosis.readers.dumps import read_dump
+from runbook.diagnosis.rules.waits import is_optional
 from runbook.diagnosis.wait_graph import follow_waits, missing_dumps
 from runbook.errors import BadInput
+from runbook.runs import Frame
 
 from diagnosis.samples import timeouts, torchrun
 from helpers import job, launch
@@ -269,3 +272,13 @@ def test_a_rank_with_no_dump_had_not_crashed_if_its_launcher_stopped_it(tmp_path
     (tmp_path / "job.log").write_text(timeouts(0, 1, 2, seq=5) + report)
     found = diagnose(tmp_path)
     assert (found.cause, found.culprit_ranks) == (page, [3])
+
+
+@pytest.mark.parametrize(
+    ("function", "ran_on", "optional"),
+    [("log_loss", True, False), ("log_loss", False, True), ("evaluate", True, True)],
+)
+def test_a_rank_test_counts_unless_the_rank_only_ran_on_to_a_line(function, ran_on, optional):
+    where = {"stack": (Frame("train.py", 9, function),), "loops": (("train.py", 5),)}
+    wait = Wait(Moment("job.log"), "", 0, rank_test="if rank == 0", ran_on=ran_on, **where)
+    assert is_optional(wait) is optional

@@ -116,6 +116,12 @@ def test_a_slow_gpu_is_given_no_line_of_the_script(recorded):
     assert (best.reason.partition(";")[0], best.location) == ("Rank 1 computes on its GPU", "")
 
 
+def test_a_rank_that_is_slow_on_the_cpu_in_its_forward_pass_is_given_that_line(recorded):
+    best = diagnose(recorded / "h100-labs/straggler/broken").findings[0]
+    assert (best.reason.partition(";")[0], best.culprit_ranks) == ("Rank 1 computes", (1,))
+    assert best.location.startswith("corpus.py:")
+
+
 def test_the_table_of_calls_has_the_line_that_no_wait_shows(recorded):
     run = Run(recorded / "h100-labs/collective-mismatch/broken")
     [line] = (n for n, text in enumerate(run.code(run.script).splitlines(), 1) if "gather" in text)

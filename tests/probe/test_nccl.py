@@ -6,7 +6,7 @@ import pytest
 
 from runbook.probe import gpus, steps
 from runbook.probe.recorder import unfinished
-from runbook.runs import Rank
+from runbook.runs import Rank, endings
 
 WATCHDOG = "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
 ABORTED, TERMINATED = "Fatal Python error: Aborted", "Current thread 0x1 (most recent call first):"
@@ -39,6 +39,11 @@ def ending(backend="nccl", error=None, log="", fault=""):
 )
 def test_endings(evidence, expected):
     assert ending(**evidence) == expected
+
+
+def test_the_watchdogs_line_lacks_a_progress_bars_earlier_states():
+    last = f" 80%| 4/5{WATCHDOG}"
+    assert endings.recognize(f" 60%| 3/5\r{last}\nframe #0") == ("timed out", last)
 
 
 def test_finished_calls_are_not_waits_even_if_never_retired():
